@@ -1,0 +1,126 @@
+# Every key, at its default. The files of a group set only what differs.
+defaults:
+  - _self_
+  - model: tiny
+  - data: null
+  - parallel: ddp
+  - precision: fp32
+  - checkpoint: null
+  - launcher: local
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+run:
+  dir: null # the run folder; null: runs/<model>-<hash of the settings that decide the result>
+  seed: 0 # decides the initial weights and the order of samples
+  init_from: null # a checkpoint or run folder to branch from
+  init_optimizer: true # a branch takes Adam's moments along with the weights
+
+model:
+  name: tiny # starts the default run folder's name
+  dim: 128 # width of the residual stream
+  n_layers: 4 # decoder blocks
+  n_heads: 4 # attention heads
+  n_kv_heads: null # key and value heads; null: n_heads
+  ffn_dim: null # width of the feed-forward layer; null: 8/3 of dim, rounded up to a multiple of 128
+  vocab_size: null # rows of the embedding; null: the tokenizer's size
+  tie_embeddings: false # the output head is the embedding
+  norm_eps: 1.0e-5 # RMSNorm's epsilon
+  rope_theta: 10000.0 # base of the rotary frequencies
+  rope_scaling: null # Llama 3.1's factor for long contexts; null: none
+
+data:
+  path: null # a UTF-8 text or JSONL file; null: the source of Python's standard library
+  tokenizer: bytes # bytes, a Hugging Face hub name, or a folder
+  seq_len: 128 # tokens in a sequence
+  val_fraction: 0.01 # share of the tokens, taken from the end, that is held out; 0: none
+  val_path: null # a file to evaluate on instead
+  cache_dir: null # where tokens are kept, visible to all nodes; null: ~/.cache/keepstep
+
+train:
+  steps: null # length of the run; 250 if none of steps, tokens and epochs is set
+  tokens: null # length in tokens, rounded up to whole steps
+  epochs: null # length in passes over the data, rounded up to whole steps
+  global_batch: 24 # sequences in a step, over all ranks
+  micro_batch: null # sequences in one forward pass of a rank; null: as many as make 8,192 tokens
+  compile: null # torch.compile each block; null: on GPUs only
+  deterministic: false # repeatable GPU kernels, at some cost in speed (CPU kernels always are)
+  device: auto # auto, cpu or cuda
+
+optim:
+  lr: 1.0e-3 # peak learning rate of AdamW
+  schedule: cosine # after the warm-up: cosine, or wsd (stable, then a linear decay)
+  warmup_steps: null # steps of linear warm-up; null: a tenth of the run, at most 2,000
+  decay_fraction: 0.2 # wsd: share of the run that decays
+  min_lr_fraction: 0.1 # the last step's rate, as a share of lr
+  beta1: 0.9 # decay of Adam's first moment
+  beta2: 0.95 # decay of Adam's second moment
+  eps: 1.0e-8 # Adam's epsilon
+  weight_decay: 0.1 # on matrices only
+  grad_clip: 1.0 # largest global gradient norm; 0: no clipping
+
+eval:
+  every: 100 # steps between evaluations; 0: only after the last step
+  max_samples: 2048 # held-out sequences to use at most, evenly spread
+
+checkpoint: # every: a number of steps, a duration (90s, 15m), auto or never
+  memory:
+    every: auto # auto: as often as 1% of the time allows
+    limit: null # most host memory for snapshots on a node (64GB); null: what the job has to spare
+  local:
+    every: auto # auto: from the measured cost, within drive_writes_per_day
+    dir: null # a folder on each node's own disk; null: the node's $TMPDIR or /tmp
+    drive_writes_per_day: 0.5 # auto writes at most this many times the disk's size in a day
+  shared:
+    every: auto # auto: from the measured cost and the failure rate, at most 30m
+    keep: 3 # how many of the newest checkpoints stay
+    keep_every: null # also save and keep a milestone every this many steps
+
+launcher:
+  kind: local # set by launcher=local|slurm|manual
+  nodes: 1 # nodes that train; local: agents on this machine that act as nodes
+  procs_per_node: null # workers on a node; null: one per GPU, or 1
+  interface: null # network interface for agents, gloo and NCCL; null: that of the host name
+  env: {} # environment variables for the workers: launcher.env.NCCL_DEBUG=INFO
+  # The rest is for SLURM. null leaves an option to the site's default.
+  partition: null # --partition
+  account: null # --account
+  qos: null # --qos
+  constraint: null # --constraint
+  time: 4h # the job's time limit: 90m, 2d or '12:00:00'
+  gpus_per_node: null # --gpus-per-node: 8 or h100:8
+  cpus_per_node: null # cores on a node; null: 4 per GPU, or 1 per worker
+  mem: null # host memory on a node: 500G, or 0 for all of it
+  mail_user: null # --mail-user
+  mail_type: null # --mail-type; null: END,FAIL if mail_user is set
+  setup: [] # shell lines to run before srun: ['module load cuda']
+  sbatch: {} # any other sbatch option: launcher.sbatch.exclusive=true
+  srun: {} # any other srun option: launcher.srun.container-image=/images/torch.sqsh
+  python: null # the interpreter on the nodes; null: the one that submits
+  dry_run: false # print the sbatch script and submit nothing
+
+recovery:
+  max_restarts: 10 # restarts in a row with no new step before the run fails
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep: # Hydra writes its own files here; launch/compose.py names a temporary folder
+    dir: ${oc.env:KEEPSTEP_HYDRA_DIR,.}
+    subdir: .
+  job:
+    name: keepstep
+    chdir: false
+  help:
+    app_name: keepstep run
+    template: |
+      usage: keepstep run [KEY=VALUE ...] [GROUP=OPTION ...] [--multirun] [--config-dir DIR] [--cfg job]
+
+      Start a run, or continue it, or say that it is finished.
+
+      == Groups ==
+      $APP_CONFIG_GROUPS
+      == Keys ==
+      $CONFIG
+      Hydra's own flags: keepstep run --hydra-help

@@ -1,0 +1,1 @@
+kind: local # train on this machine, in the foreground

@@ -1,0 +1,1 @@
+kind: slurm # submit a job and return

@@ -1,0 +1,1 @@
+kind: ddp # every rank holds the whole model

@@ -1,0 +1,1 @@
+kind: fsdp # weights, gradients and optimizer state are sharded over all ranks

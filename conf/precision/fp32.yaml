@@ -1,0 +1,1 @@
+kind: fp32 # everything in fp32

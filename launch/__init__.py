@@ -1,0 +1,1 @@
+"""Everything around the ranks: the command line, submission, agents and recovery."""

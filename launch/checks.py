@@ -1,0 +1,88 @@
+"""What is refused before anything is queued."""
+
+import shutil
+from pathlib import Path
+
+from trainer.checkpoint.manifest import Manifest
+from trainer.config import Config, result_settings
+from trainer.data import samples
+from trainer.errors import UserError
+from trainer.units import show_size
+
+CHECKPOINT_BYTES_PER_PARAMETER = 12  # a weight and two moments, in fp32
+
+
+def sizes(config: Config) -> None:
+    model, train = config.model, config.train
+    _divides("model.n_heads", model.n_heads, "model.dim", model.dim)
+    _divides("model.n_kv_heads", model.kv_heads, "model.n_heads", model.n_heads)
+    if model.head_dim % 2:
+        raise UserError(
+            f"model.dim / model.n_heads is {model.head_dim}, but rotary embeddings need an even size. "
+            f"Try model.dim={model.dim + model.n_heads}."
+        )
+    if train.micro_batch:
+        _divides("train.micro_batch", train.micro_batch, "train.global_batch", train.global_batch)
+    if sum(length is not None for length in (train.steps, train.tokens, train.epochs)) > 1:
+        raise UserError("Set only one of train.steps, train.tokens and train.epochs.")
+
+
+def uneven_batch(config: Config) -> str | None:
+    batch, micro = config.train.global_batch, config.train.micro_batch
+    unit = config.ranks * (micro or 1)
+    if batch % unit == 0:
+        return None
+    what = f"{config.ranks} ranks" + (f" x train.micro_batch={micro}" if micro else "")
+    return f"train.global_batch={batch} does not divide among {what}"
+
+
+def even_batch(config: Config) -> None:
+    """For a new run. One that continues on other ranks must keep its batch, and is padded instead."""
+    if problem := uneven_batch(config):
+        unit = config.ranks * (config.train.micro_batch or 1)
+        raise UserError(f"{problem}. Try train.global_batch={-(-config.train.global_batch // unit) * unit}.")
+
+
+def enough_data(config: Config) -> None:
+    train, val = samples.split(config)
+    data, batch = config.data, config.train.global_batch
+    if len(train) < batch:
+        raise UserError(
+            f"{data.path or 'The default data'} is too short: it has {train.tokens.count:,} tokens, which leave "
+            f"{len(train)} sequences of {data.seq_len} to train on, and one step takes {batch}. "
+            "Give more text, or lower data.seq_len, train.global_batch or data.val_fraction."
+        )
+    if data.val_path and not len(val):
+        raise UserError(
+            f"{data.val_path} is too short: it has {val.tokens.count:,} tokens, and a sequence takes "
+            f"{data.seq_len + 1}. Give more text, or lower data.seq_len."
+        )
+
+
+def same_shape(config: Config, parent: Manifest) -> None:
+    differences = [
+        f"{key}={parent.settings[key]}"
+        for key, value in result_settings(config).items()
+        if key.startswith("model.") and parent.settings.get(key, value) != value
+    ]
+    if differences:
+        raise UserError(f"run.init_from holds a model of another shape. To branch from it, set {' '.join(differences)}")
+
+
+def space(config: Config, folder: Path, held: int) -> str | None:
+    """Refuses a disk that cannot take a checkpoint beside the last one. Returns a warning if it will fill later."""
+    one, keep = CHECKPOINT_BYTES_PER_PARAMETER * config.model.parameters, config.checkpoint.shared
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    count = keep.keep + 1 + (config.steps // keep.keep_every if keep.keep_every else 0)
+    said = f"{folder} has {show_size(free)} free, and a checkpoint takes {show_size(one)}"
+    if free < max(one, 2 * one - held):
+        raise UserError(f"{said}. A new one is written before the last is pruned. Free space, or give another run.dir.")
+    if free + held < count * one:
+        return f"{said}. The run will hold up to {count}: free space, or lower checkpoint.shared.keep."
+    return None
+
+
+def _divides(small_key: str, small: int, big_key: str, big: int) -> None:
+    if big % small:
+        nearest = min((n for n in range(1, min(big, 4096) + 1) if big % n == 0), key=lambda n: abs(n - small))
+        raise UserError(f"{small_key}={small} does not divide {big_key}={big}. Try {small_key}={nearest}.")

@@ -1,0 +1,117 @@
+"""The `keepstep` command. Each subcommand imports what it needs, so that the light ones start in a blink."""
+
+import argparse
+import os
+import signal
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from trainer.errors import Damage, UserError
+from trainer.folder import RunFolder
+
+
+def main() -> None:
+    sys.exit(dispatch(sys.argv[1:]))
+
+
+def dispatch(argv: list[str]) -> int:
+    try:
+        if argv[:1] == ["run"] or "-sc" in argv[:1]:  # shell completion calls us without the subcommand
+            from launch import start
+
+            return start.run(argv[argv[0] == "run" :])
+        parser = _parser()
+        args, rest = parser.parse_known_args(argv)
+        if rest and (args.command != "resume" or any(arg.startswith("-") for arg in rest)):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        return _command(args, rest)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (UserError, Damage, OSError) as error:
+        print(f"keepstep: {error}", file=sys.stderr)
+        return 1 if isinstance(error, Damage) else 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"keepstep {metadata.version('keepstep')}")
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("keepstep", description="Launch LLM pretraining, and keep it alive.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("run", help="start a run, continue it, or say that it is finished")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text)
+        sub.add_argument("run", metavar="RUN", type=Path, help="the run folder")
+        return sub
+
+    sub = command("resume", "continue from the frozen config, with any deliberate changes")
+    sub.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    sub.add_argument("--update-code", action="store_true", help="take the installed code, on record")
+    command("stop", "save and stop; returns once it has")
+    sub = command("status", "state and progress of a run, or of a folder of runs")
+    sub.add_argument("--json", action="store_true", help="for scripts")
+    sub.add_argument("--watch", action="store_true", help="refresh until the run ends")
+    sub = command("logs", "the output, steps and events of a run")
+    sub.add_argument("--follow", "-f", action="store_true", help="go on until the run ends")
+    sub.add_argument("--rank", type=int, help="only what this worker printed")
+    sub = command("checkpoints", "list a run's checkpoints; exits 1 on damage")
+    sub.add_argument("--verify", action="store_true", help="check every hash")
+    sub = command("export", "write a Hugging Face model folder")
+    sub.add_argument("out", metavar="OUT", type=Path, help="a new folder")
+    sub.add_argument("--step", type=int, help="default: the newest checkpoint")
+    sub.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    sub = command("agent", "one node's agent, for your own sbatch script or scheduler")
+    sub.add_argument("--job-id", type=_word, help="outside SLURM: a new name, the same on all nodes")
+    sub.add_argument("--name", type=_word, help="of this node; default: the host name")
+    sub.add_argument("--index", type=int, help="orders the nodes' ranks; default: SLURM's order, then by name")
+    sub.add_argument("--job", type=int, help=argparse.SUPPRESS)
+    return parser
+
+
+def _word(text: str) -> str:
+    if not text.replace("-", "").replace("_", "").replace(".", "").isalnum():
+        raise argparse.ArgumentTypeError("use letters, digits, _, . and -")
+    return text
+
+
+def _command(args: argparse.Namespace, rest: list[str]) -> int:
+    from launch import checkpoints, logs, status
+
+    if args.command == "status":
+        status.main(args.run, args.json, args.watch)
+        return 0
+    run = RunFolder.open(args.run)
+    match args.command:
+        case "resume":
+            from launch import start
+
+            return start.resume(run, args.overrides + rest, args.update_code)
+        case "stop":
+            return status.stop(run)
+        case "checkpoints":
+            return checkpoints.show(run, args.verify)
+        case "logs":
+            logs.main(run, args.follow, args.rank)
+        case "export":
+            from trainer.model.export import export
+
+            source = checkpoints.pick(run, args.step)
+            export(run, source, args.out.resolve(), args.dtype)
+            print(f"Exported {source} to {args.out}")
+        case "agent":
+            from launch import code, processes
+            from launch.node import main as node
+
+            if not code.is_running_from(run):
+                os.execv(sys.executable, processes.command(run, *sys.argv[1:]))
+            return node.main(run, args.job, args.job_id, args.name, args.index)
+    return 0

@@ -1,0 +1,44 @@
+"""The copy of the code that a run's attempts use, whatever becomes of the installed one."""
+
+import shutil
+import uuid
+from pathlib import Path
+
+import xxhash
+
+import conf
+import launch
+import trainer
+from trainer.folder import RunFolder
+
+_PACKAGES = {module.__name__: Path(module.__path__[0]) for module in (conf, launch, trainer)}
+
+
+def freeze(run: RunFolder) -> None:
+    draft = run.path / f".code-{uuid.uuid4().hex}"
+    for name, source in _PACKAGES.items():
+        for path in _sources(source):
+            (draft / name / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / path, draft / name / path)
+    shutil.copyfile(_PACKAGES["launch"] / "frozen_main.py", draft / "__main__.py")
+    if run.code.exists():
+        shutil.rmtree(run.code.rename(f"{draft}-old"), ignore_errors=True)
+    draft.rename(run.code)
+
+
+def digest(run: RunFolder | None = None) -> str:
+    """Of a run's copy, or else of the installed code."""
+    total = xxhash.xxh3_64()
+    for name, installed in _PACKAGES.items():
+        root = run.code / name if run else installed
+        for path in _sources(root):
+            total.update(bytes(path) + (root / path).read_bytes())
+    return total.hexdigest()
+
+
+def is_running_from(run: RunFolder) -> bool:
+    return _PACKAGES["launch"].parent.resolve() == run.code.resolve()
+
+
+def _sources(root: Path) -> list[Path]:
+    return sorted(path.relative_to(root) for path in root.rglob("*") if path.suffix in (".py", ".yaml"))

@@ -1,0 +1,65 @@
+"""What a foreground run shows: a progress bar, the events as they happen, and a closing summary."""
+
+import shlex
+import time
+from collections.abc import Iterable
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from launch import journal, status
+from trainer.config import Config
+from trainer.folder import RunFolder
+
+_LINE_SECONDS = 10  # between lines of progress, where there is no terminal to draw a bar on
+
+
+class Display:
+    def __init__(self, run: RunFolder, config: Config) -> None:
+        self._run, self._config = run, config
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("starting", total=config.steps)
+        self._metrics = journal.Follower(run.metrics, from_tail=True)
+        self._metrics.lines()
+        self._began = self._printed = time.monotonic()
+
+    def __enter__(self) -> Self:
+        config = self._config
+        self.say(
+            f"{self._run.path}: {config.model.name}, {config.model.parameters:,} parameters, {config.parallel.kind}, "
+            f"{config.precision.kind}, {config.steps:,} steps of {config.train.global_batch} x {config.data.seq_len} tokens"
+        )
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.refresh()
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def relay(self, lines: Iterable[bytes]) -> None:
+        for line in lines:
+            self.say(line.decode(errors="replace").rstrip())
+
+    def refresh(self) -> None:
+        for row in self._metrics.rows():
+            speed = f"loss {row['loss']:.3f}  {row['tokens_per_s']:,.0f} tokens/s"
+            self._bar.update(self._task, completed=row["step"], description=speed)
+            due = not self._console.is_terminal and time.monotonic() - self._printed > _LINE_SECONDS
+            if due or "val_loss" in row:
+                self._printed = time.monotonic()
+                self.say(status.show_row(row))
+
+    def summarize(self) -> int:
+        """Returns the exit code."""
+        about = status.describe(self._run, job_is_over=True)
+        where = shlex.quote(str(self._run.path))
+        next_step = f"keepstep export {where} OUT" if about["state"] == "finished" else f"keepstep resume {where}"
+        self.say(f"\n{status.show(about)}\ntook        {time.monotonic() - self._began:.0f} s\nnext        {next_step}")
+        return int(about["state"] == "failed")

@@ -1,0 +1,101 @@
+"""Writes the run's record: metrics, events and state.json.
+
+A thread does the writing, and keeps what it cannot write yet. So storage that is slow or full holds up
+nothing, and loses nothing while the leader lives.
+"""
+
+import json
+import os
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from launch import journal
+from trainer import files
+from trainer.folder import RunFolder
+from trainer.wire import Message, background
+
+_BEAT_SECONDS = 2
+_FRESH: Message = {
+    "restarts": 0,
+    "checkpoints": {},
+    "best_step": 0,
+    "seconds": {"useful": 0.0, "replayed": 0.0},
+}
+
+
+class Record:
+    def __init__(self, run: RunFolder, job: int) -> None:
+        self._run = run
+        last = files.read_json(run.state)
+        self.state = {key: last.get(key, fresh) for key, fresh in _FRESH.items()}
+        self.state |= {"job": job, "state": "running", "workers": [], "cause": None, "traceback": None}
+        self._lines = deque[tuple[Path, bytes]]()
+        self._unsaid = deque[str]()
+        self._stale = True
+        self._wake, self._writing, self._changing = threading.Event(), threading.Lock(), threading.Lock()
+        for path in (run.metrics, run.events):
+            journal.mend(path)
+        self._wake.set()
+        background(self._keep_writing)
+
+    def update(self, **fields: Any) -> None:
+        with self._changing:
+            for key, value in fields.items():
+                self.state[key] = self.state[key] | value if isinstance(value, dict) else value
+        self._stale = True
+        self._wake.set()
+
+    def event(self, kind: str, text: str, /, **details: Any) -> None:
+        self._unsaid.append(text)
+        self._append(self._run.events, journal.event(kind, text, **details))
+
+    def step(self, row: Message) -> None:
+        with self._changing:
+            state, seconds = self.state, self.state["seconds"]
+            cause = "useful" if row["step"] > state["best_step"] else "replayed"
+            state["seconds"] = seconds | {cause: seconds[cause] + row["seconds"]}
+            state["best_step"] = max(row["step"], state["best_step"])
+        self._append(self._run.metrics, row)
+
+    def flush(self) -> None:
+        """Raises OSError if anything stays unwritten."""
+        with self._writing:
+            while self._unsaid:  # first, since standard output may work when the run folder does not
+                with suppress(OSError):
+                    print(self._unsaid.popleft(), flush=True)
+            while self._lines:
+                path, line = self._lines[0]
+                with path.open("ab", buffering=0) as file:
+                    self._lines[0] = path, line[file.write(line) :]
+                if not self._lines[0][1]:
+                    self._lines.popleft()
+            if self._stale or time.time() - self.state["time"] > _BEAT_SECONDS:
+                with self._changing:
+                    self._stale, self.state["time"] = False, time.time()
+                    text = json.dumps(self.state)
+                try:
+                    files.replace(self._run.state, text)
+                except OSError:
+                    self._stale = True
+                    raise
+
+    def make_durable(self) -> None:
+        """Before a commit, so that a checkpoint is never ahead of the metrics."""
+        self.flush()
+        if os.path.exists(self._run.metrics):
+            files.sync(self._run.metrics)
+
+    def _append(self, path: Path, row: Message) -> None:
+        self._lines.append((path, journal.line(row)))
+        self._wake.set()
+
+    def _keep_writing(self) -> None:
+        while True:
+            self._wake.wait(_BEAT_SECONDS / 2)
+            self._wake.clear()
+            with suppress(OSError):
+                self.flush()

@@ -1,0 +1,1 @@
+"""What runs on every node: the agent, its fork server and its copier."""

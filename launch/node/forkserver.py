@@ -1,0 +1,53 @@
+"""Imports torch once, and forks the workers, so that a restart pays for no import.
+
+It must never touch the GPU driver, or its children could not, and it starts no thread.
+"""
+
+import gc
+import os
+import select
+import signal
+import socket
+from contextlib import suppress
+
+from launch import processes
+from trainer.wire import Channel
+
+
+def main(fd: str) -> None:
+    agent = processes.helper_channel(fd)
+    from trainer import worker
+
+    gc.freeze()  # else a child's collections write to, and so copy, all that was imported
+    ranks: dict[int, int] = {}  # by pid
+    server, halting = os.getpid(), False
+    with suppress(ConnectionError):
+        while True:
+            if select.select([agent.socket], [], [], 0.01 if halting else 0.05)[0]:
+                order = agent.receive()
+                if order["kind"] == "halt":
+                    halting = True
+                    for pid in ranks:
+                        os.kill(pid, signal.SIGKILL)
+                else:
+                    with socket.socket(fileno=socket.recv_fds(agent.socket, 1, 1)[1][0]) as sock:
+                        if not (pid := os.fork()):
+                            try:
+                                agent.close()
+                                sock.set_inheritable(False)
+                                os.setpgid(0, 0)
+                                processes.die_with(server)
+                                worker.main(Channel(sock))
+                            finally:
+                                os._exit(1)
+                    ranks[pid] = order["rank"]
+                    agent.send("forked", rank=order["rank"], pid=pid)
+            while ranks and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+                # Its compilers go with it. Until it is reaped, its id can be no one else's.
+                with suppress(ProcessLookupError):
+                    os.killpg(ended.si_pid, signal.SIGKILL)
+                code = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
+                agent.send("exited", rank=ranks.pop(ended.si_pid), code=code)
+            if halting and not ranks:
+                halting = False
+                agent.send("halted")

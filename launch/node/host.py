@@ -1,0 +1,64 @@
+"""What this node is: its name, address, cores and GPUs."""
+
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+import pynvml
+
+from trainer.config import Config
+from trainer.errors import UserError, suggest
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    index: int  # orders the nodes, and so the ranks
+    host: str  # where the others reach it
+    bind: str
+    interface: str | None
+    neighbours: int  # agents that share this machine, itself included
+
+    @classmethod
+    def of(cls, config: Config, name: str, index: int) -> "Node":
+        launcher = config.launcher
+        if launcher.kind == "local":
+            return cls(name, index, "127.0.0.1", "127.0.0.1", "lo", launcher.nodes)
+        if launcher.interface:
+            address = _address(launcher.interface)
+            return cls(name, index, address, address, launcher.interface, 1)
+        return cls(name, index, socket.gethostname(), "", None, 1)
+
+    def listen(self) -> socket.socket:
+        return socket.create_server((self.bind, 0), backlog=socket.SOMAXCONN)
+
+    def threads(self, workers: int) -> int:
+        cores = len(os.sched_getaffinity(0))
+        cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
+        return max(1, cores // (workers * self.neighbours))
+
+    def first_gpu(self, workers: int) -> int:
+        return self.index * workers if self.neighbours > 1 else 0
+
+
+def count_gpus() -> int:
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        count: int = pynvml.nvmlDeviceGetCount()
+        pynvml.nvmlShutdown()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return count if visible is None else sum(name not in ("", "-1") for name in visible.split(","))
+    return 0
+
+
+def _address(interface: str) -> str:
+    known = psutil.net_if_addrs()
+    for address in known.get(interface, ()):
+        if address.family == socket.AF_INET:
+            return address.address
+    raise UserError(
+        f"launcher.interface={interface} has no IPv4 address on {socket.gethostname()}, "
+        f"whose interfaces are {', '.join(known)}.{suggest(interface, known)}"
+    )

@@ -1,0 +1,66 @@
+"""The agent's hold on its workers, through the fork server."""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from launch import processes
+from trainer.folder import RunFolder
+from trainer.wire import Channel, Message
+
+Watch = Callable[[str | int, Channel], None]  # passes a channel's messages, then "closed", to the agent's loop
+
+
+class Workers:
+    def __init__(self, run: RunFolder, env: dict[str, str], watch: Watch) -> None:
+        self._run, self._env, self._watch = run, env, watch
+        self.channels: dict[int, Channel] = {}  # by local rank, until all that the worker said has been read
+        self.pids: dict[int, int] = {}
+        self._halting = False
+        self._spawn()
+
+    @property
+    def gone(self) -> bool:
+        return not self.channels and not self._halting
+
+    def fork(self, count: int) -> None:
+        self.pids = {}
+        for rank in range(count):
+            mine, theirs = socket.socketpair()
+            self.channels[rank] = Channel(mine)
+            self._watch(rank, self.channels[rank])
+            with theirs, suppress(OSError):
+                self._server.send("fork", rank=rank)
+                socket.send_fds(self._server.socket, [b"w"], [theirs.fileno()])
+
+    def tell(self, message: Message) -> None:
+        for channel in self.channels.values():
+            channel.offer(message["kind"], **message)
+
+    def halt(self) -> None:
+        self._halting = True
+        self._server.offer("halt")
+
+    def hear_server(self, message: Message) -> tuple[int, str] | None:
+        """Returns a worker's local rank and how it died, if that is the news."""
+        match message["kind"]:
+            case "forked":
+                self.pids[message["rank"]] = message["pid"]
+            case "halted":
+                self._halting = False
+            case "exited" if not self._halting:
+                return message["rank"], processes.describe_exit(message["code"])
+            case "closed":
+                code, self._halting = self._process.wait(), False
+                self._server.close()
+                self._spawn()
+                return 0, f"lost its fork server, which {processes.describe_exit(code)}"
+        return None
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _spawn(self) -> None:
+        self._process, self._server = processes.spawn_helper(self._run, "_forkserver", env=self._env)
+        self._watch("forkserver", self._server)

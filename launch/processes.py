@@ -1,0 +1,64 @@
+"""Child processes that run the run's frozen code, and never outlive their parent."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from typing import Any
+
+from trainer.folder import RunFolder
+from trainer.wire import Channel
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+_PR_SET_PDEATHSIG = 1
+_PARENT = "KEEPSTEP_PARENT"
+
+
+def command(run: RunFolder, *args: str, python: str | None = None) -> list[str]:
+    """Running the folder puts it first on the path, and -P keeps a user's own `trainer.py` off it."""
+    return [python or sys.executable, "-P", str(run.code), *args]
+
+
+def spawn(run: RunFolder, *args: str, env: dict[str, str], **options: Any) -> "subprocess.Popen[bytes]":
+    """Call it from the main thread: the child dies with the thread that started it.
+
+    In a session of its own, the child gets no Ctrl-C from the terminal, only what its parent passes on.
+    """
+    env = {**os.environ, **env, _PARENT: str(os.getpid())}
+    return subprocess.Popen(command(run, *args), env=env, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+
+
+def spawn_helper(
+    run: RunFolder, role: str, *args: str, env: dict[str, str], fds: tuple[int, ...] = ()
+) -> "tuple[subprocess.Popen[bytes], Channel]":
+    mine, theirs = socket.socketpair()
+    with theirs:
+        process = spawn(run, role, str(theirs.fileno()), *args, env=env, pass_fds=(theirs.fileno(), *fds))
+    return process, Channel(mine)
+
+
+def helper_channel(fd: str) -> Channel:
+    """The helper's end. SLURM signals every process of a job, and what follows is for the agent to decide."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    os.set_inheritable(int(fd), False)
+    return Channel(socket.socket(fileno=int(fd)))
+
+
+def follow_spawner() -> None:
+    if parent := os.environ.pop(_PARENT, None):
+        die_with(int(parent))
+
+
+def die_with(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:  # it died before the call
+        os._exit(1)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}"

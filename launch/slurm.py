@@ -1,0 +1,126 @@
+"""Writes and submits the sbatch script, through submitit."""
+
+import contextlib
+import io
+import math
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+import submitit
+
+from launch import jobs, processes
+from trainer import units
+from trainer.config import Config, Launcher
+from trainer.errors import UserError
+from trainer.folder import RunFolder
+
+_CPUS_PER_GPU = 4
+_OURS = {
+    "nodes": "launcher.nodes",
+    "ntasks": "launcher.procs_per_node",
+    "ntasks-per-node": "launcher.procs_per_node",
+}
+
+
+class _Executor(submitit.SlurmExecutor):
+    """Runs the agent as a plain command. submitit's own entry point would unpickle a function from the
+    submitting environment, ignore SIGTERM and requeue by its own rules."""
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # so that a dry run works without SLURM
+
+
+def require(launcher: Launcher) -> None:
+    if launcher.dry_run and launcher.kind != "slurm":
+        raise UserError("launcher.dry_run prints an sbatch script, so it needs launcher=slurm.")
+    if launcher.kind == "slurm" and not launcher.dry_run and not shutil.which("sbatch"):
+        raise UserError(
+            "launcher=slurm, but this machine has no SLURM: sbatch is not on PATH. Submit from a login node, "
+            "train here with launcher=local, or see the script with launcher.dry_run=true."
+        )
+
+
+def check(run: RunFolder, config: Config) -> None:
+    if re.search(r"[%\\]", str(run.path)):
+        raise UserError(f"SLURM would rewrite the % or \\ in {run.path}. Give a run.dir without them.")
+    for option in _named(config.launcher.sbatch | config.launcher.srun).keys() & _OURS.keys():
+        raise UserError(f"keepstep sets --{option} itself, to run one agent on each node. Use {_OURS[option]}.")
+
+
+def script(run: RunFolder, config: Config, job: int) -> str:
+    return _executor(run, config)._make_submission_file_text(_command(run, config, job), "")
+
+
+def submit(run: RunFolder, config: Config, job: jobs.Job) -> str:
+    executor, site = _executor(run, config), os.environ.get("SLURM_CONF")
+    # Inside a job, its SLURM_* variables would leak into the new one.
+    clean = submitit.helpers.clean_env() if "SLURM_JOB_ID" in os.environ else contextlib.nullcontext()
+    try:
+        with clean, contextlib.redirect_stderr(io.StringIO()):
+            os.environ.update({"SLURM_CONF": site} if site else {})
+            job_id = executor._submit_command(_command(run, config, job.number)).job_id
+    except submitit.core.utils.FailedJobError as error:
+        for draft in run.logs.glob(".submission_file_*"):
+            if not any(link.resolve() == draft for link in run.logs.glob("*_submission.sh")):
+                draft.unlink()
+        raise UserError(f"SLURM refused the job:\n{error}\nCorrect the launcher's settings and launch again.") from None
+    jobs.submitted(run, job, job_id, str(executor.parameters["additional_parameters"]["job_name"]))
+    return job_id
+
+
+def _command(run: RunFolder, config: Config, job: int) -> str:
+    args = ("agent", str(run.path), "--job", str(job))
+    return shlex.join(processes.command(run, *args, python=config.launcher.python))
+
+
+def _executor(run: RunFolder, config: Config) -> _Executor:
+    launcher, procs = config.launcher, config.resolved.procs_per_node
+    seconds = units.seconds(launcher.time)
+    cpus = launcher.cpus_per_node or procs * (_CPUS_PER_GPU if launcher.gpus else 1)
+    options = {
+        "job-name": run.path.name,
+        "partition": launcher.partition,
+        "account": launcher.account,
+        "qos": launcher.qos,
+        "constraint": launcher.constraint,
+        "gpus-per-node": launcher.gpus_per_node if launcher.gpus else None,
+        "cpus-per-task": cpus,
+        "mem": launcher.mem and f"{math.ceil(units.size(launcher.mem) / 2**20)}M",
+        "mail-user": launcher.mail_user,
+        "mail-type": launcher.mail_type or (launcher.mail_user and "END,FAIL"),
+        "output": str(run.logs / "job-%j.log"),
+    } | _named(launcher.sbatch)
+    # srun does not inherit --cpus-per-task in SLURM 22.05.
+    srun = {"cpus-per-task": options["cpus-per-task"], "output": str(run.logs / "job-%j-%N.log")}
+    executor = _Executor(run.logs)
+    executor.update_parameters(
+        nodes=launcher.nodes,
+        ntasks_per_node=1,
+        time=math.ceil(seconds / 60),
+        signal_delay_s=int(min(300, seconds / 4)),
+        wckey=None,
+        stderr_to_stdout=True,
+        setup=[
+            *launcher.setup,
+            *(f"export {name}={shlex.quote(value)}" for name, value in launcher.env.items()),
+        ],
+        additional_parameters={name.replace("-", "_"): value for name, value in _given(options).items()},
+        srun_args=[
+            f"--{name}" if value is True else f"--{name}={value}"
+            for name, value in _given(srun | {"open-mode": "append"} | _named(launcher.srun)).items()
+        ],
+    )
+    return executor
+
+
+def _named(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.replace("_", "-"): value for name, value in options.items()}
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value is not False}

@@ -1,0 +1,184 @@
+"""`keepstep run` and `resume`: check a config against its run folder, freeze it there, and launch."""
+
+import os
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launch import checkpoints, checks, code, compose, identity, jobs, journal, local, slurm
+from launch.resolve import resolve
+from trainer import files
+from trainer.checkpoint import manifest, reader, shared
+from trainer.config import Config
+from trainer.errors import UserError
+from trainer.folder import RunFolder
+
+_RESUMABLE_LITTER = {
+    "run.json",
+    "secret",
+    "checkpoints",
+    "jobs",
+    "attempts",
+    "logs",
+    "code",
+    "tokenizer",
+    "init",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    run: RunFolder
+    config: Config
+    changes: identity.Changes
+    parent: Path | None = None  # the checkpoint that a new run branches from
+    update_code: bool = False
+
+
+def run(args: list[str]) -> int:
+    """All of a sweep is checked before any of it starts."""
+    launches = [_plan_run(config, member) for config, member in compose.compose(args)]
+    if len({launch.run.path for launch in launches}) < len(launches):
+        raise UserError("Two members of the sweep would share a folder. Remove the repeated value.")
+    worst = 0
+    for launch in launches:
+        worst = max(worst, _launch(launch, thorough=False))
+        if local.interrupted:
+            break
+    return worst
+
+
+def resume(folder: RunFolder, overrides: list[str], update_code: bool) -> int:
+    jobs.refuse_if_live(folder)
+    frozen = folder.config()
+    config = compose.amend(frozen, overrides)
+    if config.run.dir != frozen.run.dir:
+        raise UserError("run.dir cannot be changed. Copy the folder, and resume the copy.")
+    slurm.require(config.launcher)
+    named_data = any(text.lstrip("+~").startswith(("data.path", "data.val_path", "data.tok")) for text in overrides)
+    config = resolve(config, reread_data=named_data)
+    changes = identity.changes(frozen, config)
+    if fixed := {key: change for key, change in changes.items() if key.startswith(("model.", "run.init_"))}:
+        raise UserError(f"A run's model and origin never change:\n{identity.show(fixed)}\nStart a new run instead.")
+    if not named_data and any(key.startswith("resolved.") for key in changes):
+        raise UserError(
+            f"The data is not what this run has trained on:\n{identity.show(changes)}\n"
+            "Give the original with data.path=FILE, or name this file there to go on with it."
+        )
+    line = shared.current(shared.scan(folder.checkpoints, folder.id))
+    if line and config.steps < line[-1][1].step:
+        raise UserError(
+            f"train.steps={config.steps}, but the run is at step {line[-1][1].step}. "
+            "To go back, branch from an earlier checkpoint with run.init_from."
+        )
+    return _launch(_planned(folder, config, changes, update_code=update_code), thorough=True)
+
+
+def _plan_run(config: Config, member: str | None) -> Launch:
+    slurm.require(config.launcher)
+    config = resolve(config)
+    folder = RunFolder(identity.folder_of(config, member))
+    if folder.exists():
+        if changes := identity.changes(folder.config(), config):
+            raise UserError(
+                f"{folder.path} holds a run with other settings:\n{identity.show(changes)}\n"
+                f"Give another run.dir, or change this run on record: keepstep resume {_quoted(folder)} KEY=VALUE"
+            )
+        if not config.launcher.dry_run:
+            jobs.refuse_if_live(folder)
+        return _planned(folder, config, {})
+    if folder.path.exists():
+        ours = _RESUMABLE_LITTER if folder.marker.exists() else set()
+        if any(name not in ours and not name.startswith(".") for name in os.listdir(folder.path)):
+            raise UserError(f"run.dir={folder.path} is neither empty nor a run. Name a new folder.")
+    checks.even_batch(config)
+    parent = checkpoints.to_branch_from(Path(config.run.init_from)) if config.run.init_from else None
+    if parent:
+        checks.same_shape(config, manifest.read(parent))
+    return _planned(folder, config, {}, parent)
+
+
+def _planned(
+    folder: RunFolder,
+    config: Config,
+    changes: identity.Changes,
+    parent: Path | None = None,
+    update_code: bool = False,
+) -> Launch:
+    config = replace(config, run=replace(config.run, dir=str(folder.path)))
+    if config.launcher.kind == "slurm":
+        slurm.check(folder, config)
+    if not config.launcher.dry_run and not (folder.exists() and _finished(folder, config, thorough=False)):
+        held = sum(path.stat().st_size for path in folder.checkpoints.glob("step-*/*"))
+        if warning := checks.space(config, folder.path, held):
+            _say(f"Warning: {warning}")
+    return Launch(folder, config, changes, parent, update_code)
+
+
+def _launch(launch: Launch, thorough: bool) -> int:
+    folder, config = launch.run, launch.config
+    if config.launcher.dry_run:
+        print(slurm.script(folder, config, 1 + max(jobs.numbers(folder), default=0)))
+        return 0
+    if folder.exists() and _finished(folder, config, thorough):
+        print(f"{folder.path} is finished, at step {config.steps}. To train on: keepstep resume RUN train.steps=N")
+        return 0
+    folder.make()
+    job = jobs.claim(folder)
+    _freeze(launch)
+    if problem := checks.uneven_batch(config):
+        _say(f"Note: {problem}. The shares are padded at zero weight, so each step keeps its samples.")
+    if config.launcher.kind == "local":
+        return local.run(folder, config, job)
+    if config.launcher.kind == "manual":
+        print(f"{folder.path} is ready. Start this once on each node:\n  keepstep agent {_quoted(folder)}")
+        jobs.file(folder, job.number).unlink()
+        return 0
+    job_id, where = slurm.submit(folder, config, job), _quoted(folder)
+    print(f"Submitted job {job_id} for {folder.path}")
+    print(f"  keepstep status {where} --watch\n  keepstep logs {where} --follow\n  keepstep stop {where}")
+    return 0
+
+
+def _freeze(launch: Launch) -> None:
+    folder, config, new = launch.run, launch.config, not launch.run.exists()
+
+    def note(kind: str, text: str, **details: object) -> None:
+        journal.append(folder.events, journal.event(kind, text, **details))
+        _say(text)
+
+    if new or not folder.code.exists():
+        code.freeze(folder)
+    elif (old := code.digest(folder)) != (installed := code.digest()):
+        if launch.update_code:
+            code.freeze(folder)
+            note("code_updated", f"Updated the run's code from {old} to {installed}.", old=old, new=installed)
+        else:
+            _say("Note: the run keeps the code that it started with. `keepstep resume --update-code` takes today's.")
+    if new or "resolved.data" in launch.changes:
+        shutil.rmtree(folder.tokenizer, ignore_errors=True)
+        shutil.copytree(Path(config.resolved.cache_dir, config.resolved.data, "tokenizer"), folder.tokenizer)
+    if launch.parent:
+        checkpoints.pin(launch.parent, folder.init)
+    if launch.changes:
+        note("config_changed", f"Changed on record:\n{identity.show(launch.changes)}", changes=launch.changes)
+    folder.freeze(config)
+
+
+def _finished(folder: RunFolder, config: Config, thorough: bool) -> bool:
+    """A run whose last checkpoint is damaged is not: it has steps to take again."""
+    line = shared.current(shared.scan(folder.checkpoints, folder.id))
+    if files.read_json(folder.state).get("state") != "finished" or not line or line[-1][1].step < config.steps:
+        return False
+    return not (reader.verify(line[-1][0]) if thorough else checkpoints.wrong_sizes(*line[-1]))
+
+
+def _quoted(folder: RunFolder) -> str:
+    inside = folder.path.is_relative_to(Path.cwd())
+    return shlex.quote(str(folder.path.relative_to(Path.cwd()) if inside else folder.path))
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,60 @@
+"""Fills a rank's pieces from a checkpoint of any layout, reading only the chunks that overlap them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from trainer.checkpoint import layout
+from trainer.checkpoint.boxes import Box, covers
+from trainer.checkpoint.layout import Chunk
+from trainer.checkpoint.reader import Reader
+from trainer.errors import Damage
+from trainer.parallel.engine import Piece
+
+_DTYPE_NAMES = {getattr(torch, torch_name): name for name, (torch_name, _) in layout.DTYPES.items()}
+
+
+class Read(NamedTuple):
+    reader: Reader
+    chunk: Chunk
+    piece: Piece
+    box: Box  # where the two overlap
+
+
+def describe(piece: Piece) -> Chunk:
+    return Chunk(piece.name, piece.shape, _DTYPE_NAMES[piece.tensor.dtype], piece.box, 0)
+
+
+def plan(pieces: Sequence[Piece], readers: Sequence[Reader]) -> list[Read]:
+    """Opens only the files that may hold these rows. Raises Damage unless every value is found just once."""
+    wanted = defaultdict(list)
+    for piece in pieces:
+        wanted[piece.name].append(piece)
+    spans = layout.row_spans(map(describe, pieces))
+    reads, found = [], defaultdict(list)
+    for reader in readers:
+        if layout.spans_meet(spans, reader.file.rows):
+            for chunk in reader.chunks:
+                for piece in wanted[chunk.name]:
+                    if chunk.shape != piece.shape:
+                        raise Damage(f"{chunk.name} has the shape {chunk.shape}, not {piece.shape}")
+                    if box := chunk.box.overlap(piece.box):
+                        reads.append(Read(reader, chunk, piece, box))
+                        found[piece.name, piece.box].append(box)
+            reader.close()
+    for piece in pieces:
+        if not covers(found[piece.name, piece.box], piece.box):
+            raise Damage(f"a chunk of {piece.name} is missing")
+    return reads
+
+
+def fill(pieces: Sequence[Piece], readers: Sequence[Reader]) -> None:
+    for reader, reads in itertools.groupby(plan(pieces, readers), lambda read: read.reader):
+        for _, chunk, piece, box in reads:
+            dtype = getattr(torch, layout.DTYPES[chunk.dtype][0])
+            values = torch.frombuffer(reader.read(chunk), dtype=dtype).view(chunk.box.size)
+            piece.tensor[box.within(piece.box)] = values[box.within(chunk.box)]
+        reader.close()

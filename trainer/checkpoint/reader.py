@@ -1,0 +1,117 @@
+"""Reads one rank's file from the nearest copy that is good. No byte leaves here unverified."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import xxhash
+
+from trainer.checkpoint import layout, manifest
+from trainer.checkpoint.boxes import Box, covers
+from trainer.checkpoint.copies import Copy, PathCopy
+from trainer.checkpoint.layout import Chunk
+from trainer.checkpoint.manifest import File, Manifest
+from trainer.errors import Damage
+
+_FLUSH_BYTES = 2**26
+
+
+class Reader:
+    def __init__(self, file: File, copies: Sequence[Copy]) -> None:
+        self.file = file
+        self.tiers: set[str] = set()  # that bytes were taken from
+        self.problems: list[str] = []  # one for each copy that was given up
+        self._copies = list(copies)
+        self._sized: set[Copy] = set()
+
+    @classmethod
+    def of_folder(cls, folder: Path, listing: Manifest) -> list["Reader"]:
+        return [cls(file, [PathCopy("shared", folder / file.name)]) for file in listing.files]
+
+    @cached_property
+    def header(self) -> bytes:
+        return bytes(self._verified("the header", 0, self.file.header_bytes, self.file.header_xxh3))
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        header = self.header
+        try:
+            return layout.read_header(header, self.file.bytes)
+        except Damage as damage:
+            raise Damage(f"{self.file.name}: {damage}") from None
+
+    def read(self, chunk: Chunk) -> bytearray:
+        return self._verified(chunk.name, self.file.header_bytes + chunk.start, chunk.bytes, chunk.xxh3)
+
+    def blocks(self) -> Iterator[bytes | bytearray]:
+        """The whole file."""
+        try:
+            yield self.header
+            yield from map(self.read, self.chunks)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        for copy in self._copies:
+            copy.close()
+
+    def _verified(self, what: str, start: int, count: int, xxh3: str) -> bytearray:
+        while self._copies:
+            copy = self._copies[0]
+            try:
+                if copy not in self._sized and (size := copy.size()) != self.file.bytes:
+                    raise OSError(f"it has {size:,} bytes, not {self.file.bytes:,}")
+                self._sized.add(copy)
+                data = copy.read(start, count)
+                if len(data) != count or xxhash.xxh3_64_hexdigest(data) != xxh3:
+                    raise OSError(f"the hash of {what} does not match")
+            except OSError as error:
+                self.problems.append(f"{copy}: {error.strerror or error}")
+                self._copies.pop(0).close()
+            else:
+                self.tiers.add(copy.tier)
+                return data
+        raise Damage("; ".join(self.problems) or f"{self.file.name} is in no tier")
+
+
+def copy_to(reader: Reader, path: Path, wanted: Callable[[], bool]) -> None:
+    """Writes the file durably. Its pages are dropped on the way: they count against the job's memory."""
+    with path.open("wb") as out:
+        flushed = 0
+        for block in reader.blocks():
+            if not wanted():
+                raise InterruptedError("the attempt has ended")
+            out.write(block)
+            if out.tell() - flushed >= _FLUSH_BYTES or out.tell() == reader.file.bytes:
+                out.flush()
+                os.fsync(out.fileno())
+                os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                flushed = out.tell()
+
+
+def verify(folder: Path) -> list[str]:
+    """All that would stop a load of this checkpoint."""
+    try:
+        listing = manifest.read(folder)
+    except Damage as damage:
+        return [str(damage)]
+    problems = []
+    boxes: defaultdict[tuple[str, tuple[int, ...]], list[Box]] = defaultdict(list)
+    for reader in Reader.of_folder(folder, listing):
+        try:
+            for _ in reader.blocks():
+                pass
+        except Damage as damage:
+            problems.append(str(damage))
+            continue
+        for chunk in reader.chunks:
+            boxes[chunk.name, chunk.shape].append(chunk.box)
+    if problems:
+        return problems
+    if sum(math.prod(shape) for _, shape in boxes) != listing.values:
+        return [f"{folder}: a tensor is missing"]
+    holed = [name for (name, shape), found in boxes.items() if not covers(found, Box.whole(shape))]
+    return [f"{folder}: a chunk of {name} is missing" for name in holed]

@@ -1,0 +1,236 @@
+"""The typed config. `conf/config.yaml` says what each key means.
+
+The defaults here are part of the run folder's format: a stored config that lacks a key gets its default,
+and the name of a run hashes only what differs from them. Never change one.
+"""
+
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, Literal
+
+from trainer import units
+from trainer.schema import flatten, must
+
+Count = Annotated[int, must("between 1 and 1e18", lambda v: 1 <= v <= 10**18)]
+Natural = Annotated[int, must("between 0 and 2^64", lambda v: 0 <= v < 2**64)]
+Positive = Annotated[float, must("above 0", lambda v: v > 0)]
+NonNegative = Annotated[float, must("0 or more", lambda v: v >= 0)]
+Fraction = Annotated[float, must("between 0 and 1", lambda v: 0 <= v <= 1)]
+BelowOne = Annotated[float, must("at least 0 and below 1", lambda v: 0 <= v < 1)]
+Line = Annotated[str, must("one line of text, not empty", re.compile(r"[^\x00-\x1f]+").fullmatch)]
+Name = Annotated[str, must("letters, digits, _, . and -", re.compile(r"\w[\w.-]*", re.ASCII).fullmatch)]
+Variable = Annotated[str, must("a variable's name", re.compile(r"[A-Za-z_]\w*", re.ASCII).fullmatch)]
+Gpus = Annotated[str, must("a count, as in 8 or h100:8", re.compile(r"([\w.-]+:)?\d+").fullmatch)]
+Duration = Annotated[str, units.seconds]
+Size = Annotated[str, units.size]
+Cadence = Annotated[int | str, units.every]
+
+
+@dataclass(frozen=True)
+class Run:
+    dir: Line | None = None
+    seed: Natural = 0
+    init_from: Line | None = None
+    init_optimizer: bool = True
+
+
+@dataclass(frozen=True)
+class Model:
+    name: Name = "tiny"
+    dim: Count = 128
+    n_layers: Count = 4
+    n_heads: Count = 4
+    n_kv_heads: Count | None = None
+    ffn_dim: Count | None = None
+    vocab_size: Count | None = None
+    tie_embeddings: bool = False
+    norm_eps: Positive = 1e-5
+    rope_theta: Positive = 10000.0
+    rope_scaling: Positive | None = None
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.n_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
+    @property
+    def ffn(self) -> int:
+        return self.ffn_dim or -(-self.dim * 8 // (3 * 128)) * 128
+
+    @property
+    def vocab(self) -> int:
+        assert self.vocab_size, "set when the data is prepared"
+        return self.vocab_size
+
+    @property
+    def parameters(self) -> int:
+        block = 2 * self.dim + 2 * self.kv_heads * self.head_dim + 3 * self.ffn + 2
+        return self.dim * (self.n_layers * block + self.vocab * (1 if self.tie_embeddings else 2) + 1)
+
+
+@dataclass(frozen=True)
+class Data:
+    path: Line | None = None
+    tokenizer: Line = "bytes"
+    seq_len: Count = 128
+    val_fraction: BelowOne = 0.01
+    val_path: Line | None = None
+    cache_dir: Line | None = None
+
+
+@dataclass(frozen=True)
+class Train:
+    steps: Count | None = None
+    tokens: Count | None = None
+    epochs: Positive | None = None
+    global_batch: Count = 24
+    micro_batch: Count | None = None
+    compile: bool | None = None
+    deterministic: bool = False
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+
+@dataclass(frozen=True)
+class Optim:
+    lr: NonNegative = 1e-3
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    warmup_steps: Natural | None = None
+    decay_fraction: Fraction = 0.2
+    min_lr_fraction: Fraction = 0.1
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.95
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    grad_clip: NonNegative = 1.0
+
+
+@dataclass(frozen=True)
+class Eval:
+    every: Natural = 100
+    max_samples: Count = 2048
+
+
+@dataclass(frozen=True)
+class Parallel:
+    kind: Literal["ddp", "fsdp"] = "ddp"
+
+
+@dataclass(frozen=True)
+class Precision:
+    kind: Literal["fp32", "bf16"] = "fp32"
+
+
+@dataclass(frozen=True)
+class MemoryTier:
+    every: Cadence = "auto"
+    limit: Size | None = None
+
+
+@dataclass(frozen=True)
+class LocalTier:
+    every: Cadence = "auto"
+    dir: Line | None = None
+    drive_writes_per_day: Positive = 0.5
+
+
+@dataclass(frozen=True)
+class SharedTier:
+    every: Cadence = "auto"
+    keep: Count = 3
+    keep_every: Count | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    memory: MemoryTier = MemoryTier()
+    local: LocalTier = LocalTier()
+    shared: SharedTier = SharedTier()
+
+
+@dataclass(frozen=True)
+class Launcher:
+    kind: Literal["local", "slurm", "manual"] = "local"
+    nodes: Count = 1
+    procs_per_node: Count | None = None
+    interface: Line | None = None
+    env: dict[Variable, str] = field(default_factory=dict)
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    time: Duration = "4h"
+    gpus_per_node: Gpus | None = None
+    cpus_per_node: Count | None = None
+    mem: Size | None = None
+    mail_user: Line | None = None
+    mail_type: Line | None = None
+    setup: list[str] = field(default_factory=list)
+    sbatch: dict[Name, bool | Line] = field(default_factory=dict)
+    srun: dict[Name, bool | Line] = field(default_factory=dict)
+    python: Line | None = None
+    dry_run: bool = False
+
+    @property
+    def gpus(self) -> int:
+        return int((self.gpus_per_node or "0").rpartition(":")[2])
+
+
+@dataclass(frozen=True)
+class Recovery:
+    max_restarts: Natural = 10
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """What each launch finds out. Users do not set it."""
+
+    cache_dir: str = ""
+    data: str = ""  # fingerprints of contents and tokenizer
+    val_data: str | None = None
+    procs_per_node: int = 1
+
+
+@dataclass(frozen=True)
+class Config:
+    run: Run = Run()
+    model: Model = Model()
+    data: Data = Data()
+    train: Train = Train()
+    optim: Optim = Optim()
+    eval: Eval = Eval()
+    parallel: Parallel = Parallel()
+    precision: Precision = Precision()
+    checkpoint: Checkpoint = Checkpoint()
+    launcher: Launcher = field(default_factory=Launcher)
+    recovery: Recovery = Recovery()
+    resolved: Resolved = Resolved()
+
+    @property
+    def steps(self) -> int:
+        assert self.train.steps, "set when the data is prepared"
+        return self.train.steps
+
+    @property
+    def ranks(self) -> int:
+        return self.launcher.nodes * self.resolved.procs_per_node
+
+
+# Prefixes of the keys that decide which samples a run sees in what order, and of all that decide its result.
+ORDER_KEYS = ("run.seed", "resolved.data", "resolved.val_data", "data.seq_len", "data.val_fraction")
+_RESULT_KEYS = (
+    *ORDER_KEYS,
+    "run.init_",
+    "model.",
+    "train.steps",
+    "train.global_batch",
+    "optim.",
+    "precision.",
+)
+
+
+def result_settings(config: Config) -> dict[str, Any]:
+    flat = flatten(asdict(config))
+    return {key: value for key, value in flat.items() if key.startswith(_RESULT_KEYS) and key != "model.name"}

@@ -1,0 +1,54 @@
+"""Writes that are whole or absent, whenever the writer dies."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def sync(path: Path) -> None:
+    """Makes a file's bytes, or a folder's names, durable."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _draft(path: Path, text: str, mode: int) -> Iterator[Path]:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with open(draft, "x", encoding="utf-8", opener=lambda p, flags: os.open(p, flags, mode)) as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def replace(path: Path, text: str) -> None:
+    with _draft(path, text, 0o666) as draft:
+        draft.replace(path)
+
+
+def create(path: Path, text: str, mode: int = 0o666) -> bool:
+    """False if the file exists. Of several callers one wins, on NFS too."""
+    with _draft(path, text, mode) as draft:
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            return draft.stat().st_nlink > 1  # NFS can report this of a link that it has made
+    return True
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file that was written whole, or {} if there is none yet."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}

@@ -1,0 +1,52 @@
+"""The training loop."""
+
+import math
+import time
+
+import torch
+
+from trainer.checkpoint.saver import Saver
+from trainer.config import Config
+from trainer.data.batches import Batches
+from trainer.link import Link
+from trainer.parallel.engine import Engine
+from trainer.parallel.world import World
+from trainer.progress import Progress
+from trainer.schedule import learning_rate
+
+
+def train(config: Config, engine: Engine, world: World, saver: Saver, link: Link, progress: Progress) -> Progress:
+    """Steps until the run's end, or until any rank is told to stop. The caller saves the last step."""
+    data = Batches(config, world)
+    batches = data.training(progress.samples)
+    began = time.perf_counter()
+    while progress.step < config.steps:
+        batch, progress = next(batches), progress.after_step(config.train.global_batch)
+        step, lr = progress.step, learning_rate(config.optim, progress.step, config.steps)
+        loss_sum = engine.backward(batch)
+        saver.join()
+        norm = engine.update(lr) * (world.rank == 0)
+        loss, grad_norm, stop, *tally = world.add_up(loss_sum, norm, [link.stopping, *saver.vote(step)])
+        if not math.isfinite(loss + grad_norm):
+            raise FloatingPointError(f"The loss or gradient of step {step} is not finite. Try a lower optim.lr.")
+
+        seconds = time.perf_counter() - began
+        row = {"loss": loss / batch.tokens, "grad_norm": grad_norm, "lr": lr}
+        row |= {"tokens_per_s": batch.tokens / seconds, "seconds": seconds, "samples": progress.samples}
+        if step == config.steps or (config.eval.every and step % config.eval.every == 0):
+            row |= evaluate(engine, data, world)
+        if world.rank == 0:
+            link.send("row", step=step, time=time.time(), row=row)  # before the snapshot, so no row is lost
+        if stop or step == config.steps:
+            break
+        began = time.perf_counter()
+        saver.after_step(progress, tally)
+    return progress
+
+
+def evaluate(engine: Engine, data: Batches, world: World) -> dict[str, float]:
+    total, tokens = torch.zeros((), dtype=torch.float64, device=world.device), 0
+    for batch in data.held_out():
+        total += engine.evaluate(batch)
+        tokens += batch.tokens
+    return {"val_loss": world.add_up(total)[0] / tokens} if tokens else {}

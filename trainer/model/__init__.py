@@ -1,0 +1,1 @@
+"""The decoder. It knows nothing of parallelism."""

@@ -1,0 +1,29 @@
+"""Initial weights that depend on the seed and never on the layout."""
+
+import math
+
+import torch
+import xxhash
+
+from trainer.checkpoint.boxes import Box
+from trainer.parallel.engine import Piece
+
+_STD = 0.02
+_BLOCK = 2**18  # values drawn from one seed: a rank draws only the blocks that its piece touches
+
+
+def initialize(piece: Piece, seed: int, n_layers: int) -> None:
+    if len(piece.shape) == 1:
+        piece.tensor.fill_(1)
+        return
+    residual = piece.name.endswith(("o_proj.weight", "down_proj.weight"))
+    std = _STD / math.sqrt(2 * n_layers) if residual else _STD
+    columns = piece.shape[1]
+    rows = min(piece.shape[0], max(1, _BLOCK // columns))
+    first = piece.box.offset[0]
+    for start in range(first - first % rows, first + piece.box.size[0], rows):
+        block = Box((start, 0), (rows, columns))
+        if shared := block.overlap(piece.box):
+            key = xxhash.xxh3_64_intdigest(f"{piece.name} {start}".encode(), seed)
+            values = torch.empty(block.size).normal_(0, std, generator=torch.Generator().manual_seed(key))
+            piece.tensor[shared.within(piece.box)] = values[shared.within(block)]

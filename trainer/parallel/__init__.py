@@ -1,0 +1,1 @@
+"""Engines: what spreads a model and its optimizer over the ranks."""

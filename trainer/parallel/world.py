@@ -1,0 +1,63 @@
+"""A rank's place among the others: its device and its process group."""
+
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pynvml
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.wire import Address
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    def add_up(self, *values: Tensor | list[float]) -> list[float]:
+        """Sums numbers over the ranks, in one collective. On a GPU this is the step's one host sync."""
+        parts = [torch.as_tensor(v, dtype=torch.float64).to(self.device, non_blocking=True) for v in values]
+        total = torch.cat([part.flatten() for part in parts])
+        if self.size > 1:
+            dist.all_reduce(total)
+        return total.tolist()
+
+
+def take_device(wanted: str, index: int, deterministic: bool) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    torch.cuda.set_device(index)
+    with suppress(pynvml.NVMLError):  # some containers hide the topology; binding only helps speed
+        _bind_near(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
+    return torch.device("cuda", index)
+
+
+def _bind_near(gpu: str) -> None:
+    """Keeps this worker, and so the snapshots that it first touches, on its GPU's NUMA node."""
+    pynvml.nvmlInit()
+    allowed = os.sched_getaffinity(0)
+    words = pynvml.nvmlDeviceGetCpuAffinity(pynvml.nvmlDeviceGetHandleByUUID(gpu), max(allowed) // 64 + 1)
+    os.sched_setaffinity(0, {cpu for cpu in allowed if words[cpu // 64] >> cpu % 64 & 1} or allowed)
+
+
+def open_store(bind: str, host: str, size: int) -> dist.TCPStore:
+    """A fresh store on a port that the kernel picks and that stays ours, so no two attempts can meet."""
+    listener = socket.create_server((bind, 0), backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def join(store: dist.TCPStore | Address, rank: int, size: int, device: torch.device) -> World:
+    if not isinstance(store, dist.TCPStore):
+        store = dist.TCPStore(store[0], store[1], size, wait_for_workers=False)
+    backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
+    return World(rank, size, device)

@@ -1,0 +1,61 @@
+"""One rank, from the fork to its last word to the agent."""
+
+import faulthandler
+import os
+import signal
+import traceback
+
+import torch
+import torch._dynamo  # the optimizer imports it on first use; here, the fork server pays for it once
+
+from trainer import loop
+from trainer.checkpoint.saver import Saver
+from trainer.errors import Damage
+from trainer.folder import RunFolder
+from trainer.link import Link
+from trainer.parallel import world as worlds
+from trainer.parallel.native import NativeEngine
+from trainer.restore import restore
+from trainer.wire import Channel, Message
+
+
+def main(channel: Channel) -> None:
+    """Waits to be killed when it is done, or has failed: were it to exit, the errors of the ranks that
+    it leaves behind could pass for the cause."""
+    link = Link(channel)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, lambda *_: setattr(link, "stopping", True))
+    try:
+        link.send("ready")
+        link.send("done", step=_work(link, link.receive("start")))
+    except Damage as damage:
+        link.send("damaged", cause=str(damage))
+    except Exception as error:
+        summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        link.send("error", cause=summary, traceback=traceback.format_exc())
+        traceback.print_exc()
+    while True:
+        signal.pause()
+
+
+def _work(link: Link, start: Message) -> int:
+    run, rank, size = RunFolder(start["folder"]), start["rank"], start["ranks"]
+    log = os.open(run.logs / f"rank-{rank:05d}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable()
+    config = run.config()
+    torch.set_num_threads(start["threads"])
+    device = worlds.take_device(config.train.device, start["gpu"], config.train.deterministic)
+    if rank == 0:
+        if config.launcher.gpus and device.type != "cuda" and config.train.device == "auto":
+            link.event("warning", "The job has GPUs, but torch finds none: training on the CPU.")
+        store = worlds.open_store(start["bind"], start["host"], size)
+        link.send("store", address=[start["host"], store.port], device=device.type)
+    world = worlds.join(store if rank == 0 else link.receive("store")["address"], rank, size, device)
+    engine = NativeEngine(config, world)
+    progress = restore(config, run, engine, link, start["source"])
+    saver = Saver(config, engine, world, link, start)
+    progress = loop.train(config, engine, world, saver, link, progress)
+    saver.finish(progress)
+    return progress.step
