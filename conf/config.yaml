@@ -38,7 +38,7 @@ data:
   cache_dir: null # where tokens are kept, visible to all nodes; null: ~/.cache/keepstep
 
 train:
-  steps: null # length of the run; 250 if none of steps, tokens and epochs is set
+  steps: null # length of the run; 200 if none of steps, tokens and epochs is set
   tokens: null # length in tokens, rounded up to whole steps
   epochs: null # length in passes over the data, rounded up to whole steps
   global_batch: 24 # sequences in a step, over all ranks

@@ -32,7 +32,7 @@ _LENGTHS = ("steps", "tokens", "epochs")
 
 def compose(args: list[str]) -> list[tuple[Config, str | None]]:
     """Each run's config, and for a sweep's member a name. Flags such as --help print, and give no run."""
-    runs = []
+    runs: list[tuple[Config, str | None]] = []
 
     @hydra.main(config_path=str(_CONF), config_name="config", version_base="1.3")
     def collect(config: DictConfig) -> None:
@@ -99,8 +99,7 @@ def _warn_of_shadowed_files(args: list[str]) -> None:
             for path in folder.glob("*/*.yaml"):
                 if (_CONF / path.relative_to(folder)).exists():
                     print(
-                        f"Warning: {path} is ignored, since keepstep has one of that name. Rename it.",
-                        file=sys.stderr,
+                        f"Warning: {path} is ignored, since keepstep has one of that name. Rename it.", file=sys.stderr
                     )
 
 

@@ -28,10 +28,9 @@ class Display:
 
     def __enter__(self) -> Self:
         config = self._config
-        self.say(
-            f"{self._run.path}: {config.model.name}, {config.model.parameters:,} parameters, {config.parallel.kind}, "
-            f"{config.precision.kind}, {config.steps:,} steps of {config.train.global_batch} x {config.data.seq_len} tokens"
-        )
+        model = f"{config.model.name}, {config.model.parameters:,} parameters"
+        work = f"{config.steps:,} steps of {config.train.global_batch} x {config.data.seq_len} tokens"
+        self.say(f"{self._run.path}: {model}, {config.parallel.kind}, {config.precision.kind}, {work}")
         self._bar.start()
         return self
 

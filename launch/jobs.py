@@ -58,8 +58,8 @@ def live(run: RunFolder) -> bool:
 def is_live(run: RunFolder, job: Job) -> bool:
     if job.folder != str(run.path) and job.inode != run.path.stat().st_ino:
         return False
-    if job.kind == "slurm" and job.id and (state := slurm_state(job)) is not None:
-        return bool(state)
+    if job.kind == "slurm" and job.id and (queued := slurm_state(job)) is not None:
+        return bool(queued)
     if job.id is None and job.host == socket.gethostname():
         with suppress(psutil.Error):
             process = psutil.Process(job.pid)

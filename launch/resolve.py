@@ -15,7 +15,7 @@ from trainer.data import prepare, samples, sources, tokenizer
 from trainer.data.tokens import Tokens
 from trainer.errors import UserError
 
-_DEFAULT_STEPS = 250
+_DEFAULT_STEPS = 200
 
 
 def resolve(config: Config, reread_data: bool = True) -> Config:
@@ -54,12 +54,12 @@ def _absolute(config: Config) -> Config:
 
     run, data, local = config.run, config.data, config.checkpoint.local
     is_folder = data.tokenizer != "bytes" and os.path.isdir(os.path.expanduser(data.tokenizer))
-    paths = {"path": full(data.path), "val_path": full(data.val_path), "cache_dir": full(data.cache_dir)}
+    data = replace(data, path=full(data.path), val_path=full(data.val_path), cache_dir=full(data.cache_dir))
     scratch = local.dir if (local.dir or "").startswith("$") else full(local.dir)  # each node expands variables
     return replace(
         config,
         run=replace(run, dir=full(run.dir), init_from=full(run.init_from)),
-        data=Data(**vars(data) | paths | ({"tokenizer": full(data.tokenizer)} if is_folder else {})),
+        data=replace(data, tokenizer=str(full(data.tokenizer))) if is_folder else data,
         checkpoint=replace(config.checkpoint, local=replace(local, dir=scratch)),
     )
 

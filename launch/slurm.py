@@ -19,11 +19,7 @@ from trainer.errors import UserError
 from trainer.folder import RunFolder
 
 _CPUS_PER_GPU = 4
-_OURS = {
-    "nodes": "launcher.nodes",
-    "ntasks": "launcher.procs_per_node",
-    "ntasks-per-node": "launcher.procs_per_node",
-}
+_OURS = {"nodes": "launcher.nodes", "ntasks": "launcher.procs_per_node", "ntasks-per-node": "launcher.procs_per_node"}
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -105,10 +101,7 @@ def _executor(run: RunFolder, config: Config) -> _Executor:
         signal_delay_s=int(min(300, seconds / 4)),
         wckey=None,
         stderr_to_stdout=True,
-        setup=[
-            *launcher.setup,
-            *(f"export {name}={shlex.quote(value)}" for name, value in launcher.env.items()),
-        ],
+        setup=[*launcher.setup, *(f"export {name}={shlex.quote(value)}" for name, value in launcher.env.items())],
         additional_parameters={name.replace("-", "_"): value for name, value in _given(options).items()},
         srun_args=[
             f"--{name}" if value is True else f"--{name}={value}"

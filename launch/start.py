@@ -15,17 +15,7 @@ from trainer.config import Config
 from trainer.errors import UserError
 from trainer.folder import RunFolder
 
-_RESUMABLE_LITTER = {
-    "run.json",
-    "secret",
-    "checkpoints",
-    "jobs",
-    "attempts",
-    "logs",
-    "code",
-    "tokenizer",
-    "init",
-}
+_RESUMABLE_LITTER = {"run.json", "secret", "checkpoints", "jobs", "attempts", "logs", "code", "tokenizer", "init"}
 
 
 @dataclass(frozen=True)
@@ -101,11 +91,7 @@ def _plan_run(config: Config, member: str | None) -> Launch:
 
 
 def _planned(
-    folder: RunFolder,
-    config: Config,
-    changes: identity.Changes,
-    parent: Path | None = None,
-    update_code: bool = False,
+    folder: RunFolder, config: Config, changes: identity.Changes, parent: Path | None = None, update_code: bool = False
 ) -> Launch:
     config = replace(config, run=replace(config.run, dir=str(folder.path)))
     if config.launcher.kind == "slurm":

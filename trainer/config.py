@@ -220,15 +220,7 @@ class Config:
 
 # Prefixes of the keys that decide which samples a run sees in what order, and of all that decide its result.
 ORDER_KEYS = ("run.seed", "resolved.data", "resolved.val_data", "data.seq_len", "data.val_fraction")
-_RESULT_KEYS = (
-    *ORDER_KEYS,
-    "run.init_",
-    "model.",
-    "train.steps",
-    "train.global_batch",
-    "optim.",
-    "precision.",
-)
+_RESULT_KEYS = (*ORDER_KEYS, "run.init_", "model.", "train.steps", "train.global_batch", "optim.", "precision.")
 
 
 def result_settings(config: Config) -> dict[str, Any]:

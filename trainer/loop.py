@@ -26,7 +26,7 @@ def train(config: Config, engine: Engine, world: World, saver: Saver, link: Link
         loss_sum = engine.backward(batch)
         saver.join()
         norm = engine.update(lr) * (world.rank == 0)
-        loss, grad_norm, stop, *tally = world.add_up(loss_sum, norm, [link.stopping, *saver.vote(step)])
+        loss, grad_norm, *tally, stop = world.add_up(loss_sum, norm, saver.vote(step), [link.stopping])
         if not math.isfinite(loss + grad_norm):
             raise FloatingPointError(f"The loss or gradient of step {step} is not finite. Try a lower optim.lr.")
 

@@ -23,11 +23,7 @@ def restore(config: Config, run: RunFolder, engine: Engine, link: Link, source: 
         load.fill(pieces, readers)
         progress = Progress(listing.step, listing.samples, listing.updates)
     elif config.run.init_from:
-        parent, settings, moments = (
-            manifest.read(run.init),
-            result_settings(config),
-            config.run.init_optimizer,
-        )
+        parent, settings, moments = (manifest.read(run.init), result_settings(config), config.run.init_optimizer)
         load.fill(pieces if moments else weights, Reader.of_folder(run.init, parent))
         same_order = all(parent.settings[key] == settings[key] for key in ORDER_KEYS)
         progress = Progress(0, parent.samples if same_order else 0, parent.updates if moments else 0)

@@ -56,11 +56,7 @@ class Attempt:
         self._on_disk = catalog.newest_on_disk(known.damaged.keys())
         self.step = source.step if source else 0
         last_shared = max((m.step for _, m in line if m.step <= self.step and m.key not in known.damaged), default=0)
-        steps = {
-            "memory": self.step,
-            "local": self._on_disk[1] if self._on_disk else 0,
-            "shared": last_shared,
-        }
+        steps = {"memory": self.step, "local": self._on_disk[1] if self._on_disk else 0, "shared": last_shared}
         state, ranks = self._record.state, len(known.order) * per_node
         start = {
             "folder": str(self._run.path),
@@ -153,10 +149,7 @@ class Attempt:
         record, step = self._record, self._source.step if self._source else 0
         for problem in sorted({problem for message in self._loaded for problem in message["problems"]}):
             record.event(
-                "checkpoint_damaged",
-                f"Took another copy of step {step}: {problem}.",
-                step=step,
-                cause=problem,
+                "checkpoint_damaged", f"Took another copy of step {step}: {problem}.", step=step, cause=problem
             )
         about = {"attempt": self._number, "step": step, "ranks": len(self._loaded), "device": self._device}
         where = f"{len(self._loaded)} {self._device.upper()} rank{'s' * (len(self._loaded) > 1)}"
@@ -174,10 +167,7 @@ class Attempt:
         for tier, had in record.state["checkpoints"].items():
             if had > step:
                 record.event(
-                    "checkpoint_lost",
-                    f"Step {had} of the {tier} tier is gone or damaged.",
-                    tier=tier,
-                    step=had,
+                    "checkpoint_lost", f"Step {had} of the {tier} tier is gone or damaged.", tier=tier, step=had
                 )
         kept = {tier: min(had, step) for tier, had in record.state["checkpoints"].items()}
         record.update(state="running", checkpoints=kept)

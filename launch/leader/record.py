@@ -19,19 +19,14 @@ from trainer.folder import RunFolder
 from trainer.wire import Message, background
 
 _BEAT_SECONDS = 2
-_FRESH: Message = {
-    "restarts": 0,
-    "checkpoints": {},
-    "best_step": 0,
-    "seconds": {"useful": 0.0, "replayed": 0.0},
-}
+_FRESH: Message = {"restarts": 0, "checkpoints": {}, "best_step": 0, "seconds": {"useful": 0.0, "replayed": 0.0}}
 
 
 class Record:
     def __init__(self, run: RunFolder, job: int) -> None:
         self._run = run
         last = files.read_json(run.state)
-        self.state = {key: last.get(key, fresh) for key, fresh in _FRESH.items()}
+        self.state: Message = {key: last.get(key, fresh) for key, fresh in _FRESH.items()}
         self.state |= {"job": job, "state": "running", "workers": [], "cause": None, "traceback": None}
         self._lines = deque[tuple[Path, bytes]]()
         self._unsaid = deque[str]()

@@ -23,13 +23,7 @@ class Saves:
     """One attempt's saves. Each tier has a thread, so neither waits for the other."""
 
     def __init__(self, run: RunFolder, retention: SharedTier, nodes: Nodes, record: Record, known: Knowledge) -> None:
-        self._run, self._retention, self._nodes, self._record, self._known = (
-            run,
-            retention,
-            nodes,
-            record,
-            known,
-        )
+        self._run, self._retention, self._nodes, self._record, self._known = (run, retention, nodes, record, known)
         self._sealed: dict[int, list[Message]] = defaultdict(list)
         self._threads = {tier: ThreadPoolExecutor(1) for tier in ("local", "shared")}
         self._reported = dict.fromkeys(self._threads, 0.0)
@@ -90,12 +84,7 @@ class Saves:
             replicas = []
             for message in parts:
                 node, rank = message["node"], message["part"]["files"][0]["rank"]
-                place = {
-                    "node": node,
-                    "address": self._nodes.members[node].replicas,
-                    "key": listing.key,
-                    "rank": rank,
-                }
+                place = {"node": node, "address": self._nodes.members[node].replicas, "key": listing.key, "rank": rank}
                 replicas.append((partner[node], message["part"], place))
             self._copy("local", replicas)
         if self._open:

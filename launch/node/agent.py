@@ -170,6 +170,7 @@ class Agent:
         names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if self._node.interface else ()
         defaults = {
             "OMP_NUM_THREADS": str(self._node.threads(self._count)),
+            "GOMP_SPINCOUNT": "1000",  # OpenMP's long spins make a step 10 times slower on cores that are shared
             "TORCH_CPP_LOG_LEVEL": "ERROR",
             **dict.fromkeys(names, str(self._node.interface)),
         }

@@ -26,11 +26,7 @@ class Room:
 
 def fit(config: Checkpoint, snapshot: int, copies: int, spare: int, disk: Disk) -> Room:
     """`snapshot` is the bytes of this node's ranks; a local save holds `copies` times that, replicas included."""
-    wanted = {
-        "memory": config.memory.every != "never",
-        "local": config.local.every != "never",
-        "shared": True,
-    }
+    wanted = {"memory": config.memory.every != "never", "local": config.local.every != "never", "shared": True}
     slots_wanted = 1 + 2 * wanted["memory"] + wanted["local"]
     budget = min(spare, size(config.memory.limit)) if config.memory.limit else spare
     slots = min(slots_wanted, budget // snapshot)

@@ -51,12 +51,7 @@ def header(chunks: Sequence[Chunk]) -> bytes:
         key = f"{chunk.name}@{','.join(map(str, chunk.box.offset))}"
         span = [chunk.start, chunk.start + chunk.bytes]
         tensors[key] = {"dtype": chunk.dtype, "shape": chunk.box.size, "data_offsets": span}
-        index[key] = {
-            "name": chunk.name,
-            "shape": chunk.shape,
-            "offset": chunk.box.offset,
-            "xxh3": chunk.xxh3,
-        }
+        index[key] = {"name": chunk.name, "shape": chunk.shape, "offset": chunk.box.offset, "xxh3": chunk.xxh3}
     text = json.dumps({"__metadata__": {"chunks": json.dumps(index)}, **tensors}).encode()
     text += b" " * (-(len(text) + 8) % 64)
     return len(text).to_bytes(8, "little") + text

@@ -30,7 +30,8 @@ def export(run: RunFolder, checkpoint: Path, out: Path, dtype: str) -> None:
     draft = out.with_name(f".{out.name}.{uuid.uuid4().hex}")
     try:
         shutil.copytree(run.tokenizer, draft)
-        shards, where = list(_shards(config.model)), {}
+        shards = list(_shards(config.model))
+        where: dict[str, str] = {}
         for number, shapes in enumerate(shards, 1):
             tensors = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, shape in shapes.items()}
             pieces = [Piece(WEIGHTS + n, shapes[n], Box.whole(shapes[n]), t) for n, t in tensors.items()]

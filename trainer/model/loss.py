@@ -18,7 +18,7 @@ def chunked_loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         hidden, head = hidden.to(dtype), head.to(dtype)
-    loss: Tensor = _ChunkedLoss.apply(hidden, head, targets, torch.is_grad_enabled())
+    loss: Tensor = _ChunkedLoss.apply(hidden, head, targets, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return loss
 
 

@@ -9,6 +9,7 @@ import pynvml
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import TCPStore
 
 from trainer.wire import Address
 
@@ -48,16 +49,16 @@ def _bind_near(gpu: str) -> None:
     os.sched_setaffinity(0, {cpu for cpu in allowed if words[cpu // 64] >> cpu % 64 & 1} or allowed)
 
 
-def open_store(bind: str, host: str, size: int) -> dist.TCPStore:
+def open_store(bind: str, host: str, size: int) -> TCPStore:
     """A fresh store on a port that the kernel picks and that stays ours, so no two attempts can meet."""
     listener = socket.create_server((bind, 0), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return TCPStore(host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def join(store: dist.TCPStore | Address, rank: int, size: int, device: torch.device) -> World:
-    if not isinstance(store, dist.TCPStore):
-        store = dist.TCPStore(store[0], store[1], size, wait_for_workers=False)
+def join(store: TCPStore | Address, rank: int, size: int, device: torch.device) -> World:
+    if not isinstance(store, TCPStore):
+        store = TCPStore(store[0], store[1], size, wait_for_workers=False)
     backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
     return World(rank, size, device)

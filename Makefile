@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run setup lint test test-slurm test-gpu bench
+
+run: setup # make run ARGS='parallel=fsdp launcher.procs_per_node=2'
+	@$(BIN)/keepstep run $(ARGS)
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: setup
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+test-slurm: setup # needs root
+	$(BIN)/pytest -m slurm $(ARGS)
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu $(ARGS)
+
+bench: setup
+	$(BIN)/python -m benchmarks.checkpoints

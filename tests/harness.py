@@ -1,0 +1,227 @@
+"""Drives real runs through the command line, and plants faults in their frozen code."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from trainer.checkpoint import load, manifest, shared
+from trainer.checkpoint.boxes import Box
+from trainer.checkpoint.reader import Reader
+from trainer.folder import RunFolder
+from trainer.parallel.engine import Piece
+
+REPO = Path(__file__).parent.parent
+TEXT = REPO / "tests/fixtures/text.txt"
+STEPS = 30
+# The embedding's 257 rows and the feed-forward layer's 41 divide among no number of ranks that we use.
+SMALL = (
+    f"data.path={TEXT}",
+    "data.seq_len=16",
+    "model.dim=32",
+    "model.n_layers=2",
+    "model.n_heads=4",
+    "model.n_kv_heads=2",
+    "model.ffn_dim=41",
+    "train.global_batch=12",
+    f"train.steps={STEPS}",
+    "train.device=cpu",
+    "eval.every=10",
+)
+
+# Workers wait after the step that the file `gate` names, until it names a later one or they are to stop.
+_GATE = """
+def _gated(self, step, vote=Saver.vote):
+    import pathlib
+    while step > int(pathlib.Path({gate!r}).read_text()) and not self._link.stopping:
+        time.sleep(0.01)
+    return vote(self, step)
+Saver.vote = _gated
+"""
+
+
+def keepstep(*args, code=0, **options):
+    """Runs a command to its end, checks the exit code, and returns all that it printed."""
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "launch", *map(str, args)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+        **options,
+    )
+    assert done.returncode == code, done.stdout
+    return done.stdout
+
+
+def wait_for(condition, seconds=180, explain=lambda: ""):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting\n{explain()}"
+        time.sleep(0.02)
+    return value
+
+
+def flip_byte(path, at=-100):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+def read_state(checkpoint):
+    """Each logical tensor, whole."""
+    readers = Reader.of_folder(checkpoint, manifest.read(checkpoint))
+    shapes = {chunk.name: chunk.shape for reader in readers for chunk in reader.chunks}
+    state = {name: torch.empty(shape) for name, shape in shapes.items()}
+    load.fill([Piece(name, shape, Box.whole(shape), state[name]) for name, shape in shapes.items()], readers)
+    return state
+
+
+def gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+class Run:
+    def __init__(self, home, *overrides, base=SMALL):
+        home.mkdir(parents=True, exist_ok=True)
+        self.home, self.path, self.scratch = home, home / "run", home / "scratch"
+        self.folder = RunFolder(self.path)
+        self.args = [*base, f"run.dir={self.path}", f"checkpoint.local.dir={self.scratch}", *overrides]
+        self.process = None
+        self._gated = False
+
+    def patch(self, module, source):
+        """Appends to a module of the run's frozen code."""
+        if not self.folder.exists():
+            keepstep("run", *(arg for arg in self.args if not arg.startswith("launcher=")), "launcher=manual")
+        with (self.path / "code" / module).open("a") as file:
+            file.write(textwrap.dedent(source))
+
+    def gate(self, step=10**9):
+        (self.home / "gate.new").write_text(str(step))
+        (self.home / "gate.new").replace(self.home / "gate")
+        if not self._gated:
+            self.patch("trainer/checkpoint/saver.py", _GATE.format(gate=str(self.home / "gate")))
+            self._gated = True
+
+    def advance(self, step):
+        """Lets the present attempt, or the next, train up to that step, and holds it there."""
+        self.gate(step)
+        self.wait(lambda: self.rows() and self.rows()[-1]["step"] == step)
+
+    def start(self, *overrides, until=None):
+        if until is not None:
+            self.gate(until)
+        with (self.home / "output").open("w") as output:
+            command = [sys.executable, "-P", "-m", "launch", "run", *self.args, *overrides]
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        if until:
+            self.advance(until)
+        return self
+
+    def finish(self, code=0):
+        if self._gated:
+            self.gate()
+        return self.end(code)
+
+    def end(self, code=0):
+        assert self.process.wait(300) == code, self.output
+        return self
+
+    def complete(self, *overrides, code=0):
+        if self._gated:
+            self.gate()
+        return self.start(*overrides).end(code)
+
+    def family(self):
+        launcher = psutil.Process(self.process.pid)
+        return [launcher, *launcher.children(recursive=True)]
+
+    def kill_everything(self):
+        family = self.family()
+        for action in ("suspend", "kill"):  # so that none sees another die
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    getattr(process, action)()
+        self.process.wait()
+        wait_for(lambda: all(map(gone, family)))
+
+    def close(self):
+        if self.process and self.process.poll() is None:
+            self.kill_everything()
+
+    def wait(self, condition, seconds=180):
+        def checked():
+            over = self.process and self.process.poll() is not None
+            value = condition()
+            assert value or not over, f"the run has ended\n{self.output}"
+            return value
+
+        return wait_for(checked, seconds, lambda: self.output)
+
+    @property
+    def output(self):
+        logs = [self.home / "output", *sorted(self.path.glob("logs/*.log"))]
+        return "".join(path.read_text() for path in logs if path.exists())
+
+    def status(self):
+        return json.loads(keepstep("status", self.path, "--json"))
+
+    def state(self):
+        return json.loads(self.folder.state.read_text()) if self.folder.state.exists() else {}
+
+    def worker(self, rank):
+        return self.wait(lambda: next((w for w in self.state().get("workers", ()) if w["rank"] == rank), None))
+
+    def signal(self, rank, number):
+        os.kill(self.worker(rank)["pid"], number)
+
+    def saved(self, tier, step):
+        self.wait(lambda: self.state().get("checkpoints", {}).get(tier) == step)
+
+    def rows(self):
+        return _jsonl(self.folder.metrics)
+
+    def events(self, kind):
+        return [event for event in _jsonl(self.folder.events) if event["kind"] == kind]
+
+    def resumes(self):
+        return [(event["step"], event["tier"]) for event in self.events("resume")]
+
+    def curve(self):
+        """By step, from the highest attempt."""
+        keys = ("loss", "grad_norm", "lr", "samples", "val_loss")
+        rows = sorted(self.rows(), key=lambda row: row["attempt"])
+        return {row["step"]: {key: row[key] for key in keys if key in row} for row in rows}
+
+    def checkpoints(self):
+        return {listing.step: path for path, listing in shared.current(shared.scan(*self._shared))}
+
+    def tensors(self, step=None):
+        return read_state(self.checkpoints()[step or max(self.checkpoints())])
+
+    def assert_same_bits(self, other):
+        assert self.curve() == other.curve()
+        torch.testing.assert_close(self.tensors(), other.tensors(), rtol=0, atol=0)
+
+    def assert_close(self, other):
+        torch.testing.assert_close(self.curve(), other.curve(), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(self.tensors(), other.tensors(), rtol=0, atol=2e-5)
+
+    @property
+    def _shared(self):
+        return self.folder.checkpoints, self.folder.id
+
+
+def _jsonl(path):
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]

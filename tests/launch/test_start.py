@@ -1,0 +1,169 @@
+"""What `run` and `resume` accept and refuse, up to the point where a job would start."""
+
+import shlex
+import shutil
+import subprocess
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import yaml
+
+from launch import cli, compose, identity
+from tests.harness import REPO, SMALL, TEXT, keepstep
+from trainer.config import Config
+from trainer.folder import RunFolder
+
+MANUAL = (*SMALL, "launcher=manual")  # sets the run up, and starts nothing
+
+
+@pytest.fixture
+def call(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args, code=0):
+        returned, printed = cli.dispatch(list(map(str, args))), "".join(capsys.readouterr())
+        assert returned == code, printed
+        return printed
+
+    return run
+
+
+def test_the_yaml_has_every_key_at_its_default():
+    ((config, _),) = compose.compose([])
+    assert config == Config()
+    written = yaml.safe_load((REPO / "conf/config.yaml").read_text())
+    for group, keys in asdict(config).items():
+        assert group in ("resolved", "parallel", "precision") or written[group].keys() == keys.keys()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ("optim.lrr=1", "Did you mean optim.lr?"),
+        ("+train.stepz=1", "Did you mean train.steps?"),
+        ("lr=1", "Did you mean optim.lr?"),
+        ("model=llama3-8", "Did you mean llama3-8b?"),
+        ("model.n_heads=5", "model.n_heads=5 does not divide model.dim=32"),
+        ("model.n_kv_heads=3", "Try model.n_kv_heads=2"),
+        ("train.micro_batch=5", "does not divide train.global_batch=12"),
+        ("launcher.procs_per_node=5", "Try train.global_batch=15"),
+        ("train.steps=1.5", "whole number"),
+        ("train.steps=0", "train.steps is 0"),
+        ("train.tokens=1e5", "only one of"),
+        ("optim.lr=fast", "must be a number"),
+        ("launcher.time=90", "needs a unit"),
+        ("checkpoint.shared.every=often", "auto or never"),
+        ("data.path=nowhere.txt", "nowhere.txt does not exist"),
+        ("data.path=empty.txt", "is empty"),
+        ("data.path=short.txt", "too short"),
+        ("data.val_path=short.txt", "too short"),
+        ("data.path=broken.jsonl", "broken.jsonl, line 2: not valid JSON"),
+        ("data.path=~/é", "quote it"),
+        ("model.vocab_size=100", "too small"),
+        ("run.init_from=mistyped", "not a good checkpoint"),
+        ("run.dir=.", "neither empty nor a run"),
+        ("launcher=slurm", "no SLURM"),
+        ("model.dim=1048576 model.n_layers=1000", "a checkpoint takes"),
+        ("optim.lr=1,2", "--multirun"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause_and_leaves_no_run(call, monkeypatch, overrides, said):
+    monkeypatch.setenv("PATH", "")
+    for name, text in (("empty.txt", " \n"), ("short.txt", "hello"), ("broken.jsonl", '{"text": "a"}\n{"text": \n')):
+        Path(name).write_text(text)
+    assert said in call("run", *SMALL, *overrides.split(), code=2)
+    assert not Path("runs").exists()
+
+
+def test_the_folder_follows_the_result_and_not_the_layout(call):
+    call("run", *MANUAL)
+    call("run", *MANUAL, "parallel=fsdp", "launcher.nodes=2", "checkpoint.shared.every=5m", "eval.every=3")
+    assert len(list(Path("runs").iterdir())) == 1
+    call("run", *MANUAL, "optim.lr=2e-3")
+    assert len(list(Path("runs").iterdir())) == 2
+    assert identity.folder_of(Config(), None) == Path("runs/tiny-2e1472b5")  # fixed for all releases
+    assert call("status", "runs").count("queued") == 2
+
+
+def test_the_config_is_frozen_with_absolute_paths(call):
+    shutil.copy(TEXT, "mine.txt")
+    call("run", *MANUAL, "data.path=mine.txt", "run.dir=r", "train.steps=null", "train.tokens=1e3")
+    config = RunFolder("r").config()
+    assert (config.data.path, config.run.dir) == (str(Path.cwd() / "mine.txt"), str(Path.cwd() / "r"))
+    assert config.steps == 6
+    assert Path("r/secret").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("change", ["optim.lr=0.5", "train.steps=99", "run.seed=7"])
+def test_a_change_of_the_result_is_refused_by_run_and_recorded_by_resume(call, change):
+    key, value = change.split("=")
+    call("run", *MANUAL, "run.dir=r")
+    assert f"{key}: " in call("run", *MANUAL, "run.dir=r", change, code=2)
+    assert f"-> {value}" in call("resume", "r", change)
+    assert key in Path("r/events.jsonl").read_text()
+    assert RunFolder("r").config().model.dim == 32
+
+
+def test_the_model_never_changes(call):
+    call("run", *MANUAL, "run.dir=r")
+    assert "model.dim: 32 -> 64" in call("resume", "r", "model.dim=64", code=2)
+
+
+def test_edited_data_is_noticed(call):
+    shutil.copy(TEXT, "mine.txt")
+    call("run", *MANUAL, "data.path=mine.txt", "run.dir=r")
+    Path("mine.txt").write_text(TEXT.read_text().upper())
+    assert "data (contents" in call("run", *MANUAL, "data.path=mine.txt", "run.dir=r", code=2)
+    assert "Changed on record" in call("resume", "r", "data.path=mine.txt")
+
+
+def test_a_sweep_names_its_folders_and_is_checked_as_a_whole(call):
+    call("run", "--multirun", *MANUAL, "run.dir=s", "model.n_heads=2,5", code=2)
+    assert not Path("s").exists()
+    call("run", "--multirun", *MANUAL, "run.dir=s", "optim.lr=0.1,0.2")
+    assert sorted(path.name for path in Path.cwd().glob("s/*")) == ["optim.lr=0.1", "optim.lr=0.2"]
+    assert [path.name for path in Path.cwd().iterdir()] == ["s"]
+
+
+def test_a_run_of_a_newer_format_is_refused(call):
+    call("run", *MANUAL, "run.dir=r")
+    Path("r/run.json").write_text('{"format": 99, "id": "x"}')
+    assert "Upgrade keepstep" in call("resume", "r", code=2)
+
+
+def test_a_dry_run_prints_the_script_and_writes_nothing(call):
+    text = "a b; $(touch pwned) `id`"
+    options = {
+        "account": "lab",
+        "qos": "high",
+        "constraint": "'h100&ib'",
+        "gpus_per_node": "h100:8",
+        "mem": "1G",
+        "time": "'12:00:00'",
+        "mail_user": "me@example.org",
+        "env.NOTE": f"'{text}'",
+        "setup": "['module load cuda']",
+        "sbatch.exclusive": "true",
+        "sbatch.comment": f"'{text}'",
+        "srun.container-image": "/images/a.sqsh",
+        "dry_run": "true",
+    }
+    overrides = [f"launcher.{key}={value}" for key, value in options.items()]
+    script = call("run", *SMALL, "train.global_batch=16", "launcher=slurm", f"run.dir='{text}'", *overrides)
+    words = {word for line in script.splitlines() for word in shlex.split(line)}
+    assert words >= {"--account=lab", "--qos=high", "--constraint=h100&ib", "--gpus-per-node=h100:8", "--mem=1024M"}
+    assert words >= {"--time=720", "--mail-user=me@example.org", "--exclusive", "--container-image=/images/a.sqsh"}
+    assert words >= {f"--comment={text}", f"NOTE={text}", str(Path.cwd() / text), "module"}
+    subprocess.run(["bash", "-c", "srun() { :; }; module() { :; }\n" + script[script.index("#!") :]], check=True)
+    assert not list(Path.cwd().iterdir())
+
+
+def test_hydras_flags_work_beside_a_users_own_modules(tmp_path):
+    (tmp_path / "trainer.py").write_text("raise SystemExit('shadowed')")
+    (tmp_path / "mine/model").mkdir(parents=True)
+    (tmp_path / "mine/model/wide.yaml").write_text("dim: 4096")
+    (tmp_path / "mine/model/tiny.yaml").write_text("dim: 1")
+    printed = keepstep("run", "--config-dir", "mine", "model=wide", "--cfg", "job", cwd=tmp_path)
+    assert "dim: 4096" in printed and "tiny.yaml is ignored" in printed
+    assert "llama3-405b" in keepstep("run", "--help")

@@ -1,0 +1,35 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.harness import keepstep
+from trainer.model import export
+from trainer.model.decoder import Decoder
+
+
+def assert_gives_our_logits(run, out):
+    ours = Decoder(run.folder.config().model)
+    ours.load_state_dict({name[6:]: tensor for name, tensor in run.tensors().items() if name.startswith("model/")})
+    theirs, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    tokenizer, text = AutoTokenizer.from_pretrained(out), "Licence, één 語 " * 40
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    assert ids.tolist() == [list(text.encode())] and tokenizer.decode(ids[0]) == text
+    torch.testing.assert_close(theirs(ids).logits, ours(ids), rtol=0, atol=1e-5 * ours(ids).abs().max().item())
+
+
+def test_the_export_gives_our_logits_in_transformers(undisturbed, tmp_path):
+    keepstep("export", undisturbed("fsdp").path, tmp_path / "out")
+    assert_gives_our_logits(undisturbed("fsdp"), tmp_path / "out")
+
+
+def test_a_tied_and_stretched_model_exports_in_shards(new_run, tmp_path, monkeypatch):
+    run = new_run("model.tie_embeddings=true", "model.rope_scaling=8", "parallel=fsdp", "launcher.procs_per_node=2")
+    run.complete("precision=bf16", "optim.lr=0.02")
+    assert run.curve()[30]["loss"] < 3.5
+    monkeypatch.setattr(export, "SHARD_VALUES", 5000)
+    export.export(run.folder, run.checkpoints()[30], tmp_path / "out", "float32")
+    assert len(list(tmp_path.glob("out/*.safetensors"))) > 2
+    assert_gives_our_logits(run, tmp_path / "out")
+    with pytest.raises(export.UserError, match="not an empty folder"):
+        export.export(run.folder, run.checkpoints()[30], tmp_path / "out", "float32")

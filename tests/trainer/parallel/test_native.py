@@ -1,0 +1,73 @@
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from launch import compose
+from launch.resolve import resolve
+from tests.harness import SMALL
+from trainer.data.batches import Batches
+from trainer.model.init import initialize
+from trainer.parallel.native import NativeEngine
+from trainer.parallel.world import World
+
+
+def train(*overrides, steps=4):
+    """The engine after some steps on one rank, its initial weights, its batches, and each loss and norm."""
+    config, world = resolve(compose.compose([*SMALL, *overrides])[0][0]), World(0, 1, torch.device("cpu"))
+    engine, stream = NativeEngine(config, world), Batches(config, world).training(0)
+    for piece in engine.state():
+        if piece.name.startswith("model/"):
+            initialize(piece, 0, 2)
+    engine.restored(0)
+    first = {name: tensor.clone() for name, tensor in engine.model.state_dict().items()}
+    batches = [next(stream) for _ in range(steps)]
+    return engine, first, batches, [(engine.backward(b) / b.tokens, engine.update(1e-3)) for b in batches]
+
+
+@pytest.mark.parametrize("micro_batch", [12, 1])
+def test_a_step_is_that_of_a_plain_transformers_loop(micro_batch):
+    engine, first, batches, ours = train(f"train.micro_batch={micro_batch}")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    plain = LlamaForCausalLM(LlamaConfig(vocab_size=257, intermediate_size=41, rms_norm_eps=1e-5, **sizes))
+    plain.load_state_dict({name if "lm_head" in name else f"model.{name}": t for name, t in first.items()})
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in plain.parameters()]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    for batch, step in zip(batches, ours, strict=True):
+        loss = F.cross_entropy(plain(batch.inputs.flatten(0, 1)).logits.flatten(0, 1), batch.targets.flatten())
+        loss.backward()
+        torch.testing.assert_close(step, (loss, torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert ours[0][1] > 1  # so it was clipped
+    theirs = {name.removeprefix("model."): tensor for name, tensor in plain.state_dict().items()}
+    torch.testing.assert_close(dict(engine.model.state_dict()), theirs)
+
+
+def test_bf16_tracks_fp32_with_fp32_state():
+    engine, _, _, steps = train("precision=bf16")
+    torch.testing.assert_close(steps, exact := train()[3], rtol=0.02, atol=0)
+    assert steps != exact
+    assert {piece.tensor.dtype for piece in engine.state()} == {torch.float32}
+
+
+def test_compiled_blocks_give_the_same_steps():
+    torch.testing.assert_close(train("train.compile=true")[3], train()[3])
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1  # the blocks share it
+
+
+def test_fsdp_and_ddp_agree(undisturbed):
+    undisturbed("fsdp").assert_close(undisturbed("ddp"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_on_gpus_a_killed_worker_changes_no_bit(new_run, undisturbed, parallel):
+    gpu = "train.device=cuda", "train.deterministic=true", "precision=bf16", "checkpoint.memory.every=1"
+    straight, run = new_run(*gpu, f"parallel={parallel}").complete(), new_run(*gpu, f"parallel={parallel}")
+    run.start(until=10).signal(0, signal.SIGKILL)
+    run.finish().assert_same_bits(straight)
+    assert [(event["tier"], event["device"]) for event in run.events("resume")] == [("memory", "cuda")]
+    torch.testing.assert_close(run.curve(), undisturbed().curve(), rtol=0.05, atol=0)
