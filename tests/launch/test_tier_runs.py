@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.harness import REPO, SMALL, STEPS, Run, flip_byte, keepstep, read_state
+from trainer.checkpoint import manifest
 
 THREE = "launcher.procs_per_node=3"
 
@@ -110,7 +111,8 @@ def test_a_damaged_snapshot_gives_way_to_another_copy(new_run, undisturbed):
 
 def test_a_copied_run_falls_back_loudly_past_damaged_steps(undisturbed, tmp_path):
     run = copy_of(undisturbed(), tmp_path)
-    flip_byte(run.checkpoints()[30] / "rank-00002.safetensors")
+    path = run.checkpoints()[30] / "rank-00002.safetensors"
+    flip_byte(path, at=manifest.read(path.parent).files[2].header_bytes)  # a weight
     (run.checkpoints()[20] / "rank-00001.safetensors").unlink()
     assert keepstep("checkpoints", run.path, "--verify", code=1).count("DAMAGED") == 2
     assert "does not match" in keepstep("export", run.path, tmp_path / "out", code=1)

@@ -7,9 +7,10 @@ import os, torch
 def refuse(*args):
     os._exit(3)
 
-for name in ("_cuda_init", "_cuda_getDeviceCount"):
+for name in ("_cuda_init", "_cuda_getDeviceCount", "_cuda_getCurrentRawStream", "_cuda_getDevice"):
     setattr(torch._C, name, refuse)
 torch.cuda._lazy_init = refuse
+torch.cuda._device_count_nvml = lambda: 0
 import trainer.worker
 assert len(os.listdir("/proc/self/task")) == 1, "a thread does not survive a fork"
 """

@@ -29,7 +29,7 @@ def train(*overrides, steps=4):
 
 @pytest.mark.parametrize("micro_batch", [12, 1])
 def test_a_step_is_that_of_a_plain_transformers_loop(micro_batch):
-    engine, first, batches, ours = train(f"train.micro_batch={micro_batch}")
+    engine, first, batches, ours = train(f"train.micro_batch={micro_batch}", "optim.grad_clip=0.5")
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     plain = LlamaForCausalLM(LlamaConfig(vocab_size=257, intermediate_size=41, rms_norm_eps=1e-5, **sizes))
     plain.load_state_dict({name if "lm_head" in name else f"model.{name}": t for name, t in first.items()})
@@ -38,10 +38,10 @@ def test_a_step_is_that_of_a_plain_transformers_loop(micro_batch):
     for batch, step in zip(batches, ours, strict=True):
         loss = F.cross_entropy(plain(batch.inputs.flatten(0, 1)).logits.flatten(0, 1), batch.targets.flatten())
         loss.backward()
-        torch.testing.assert_close(step, (loss, torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)))
+        torch.testing.assert_close(step, (loss, torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)))
         optimizer.step()
         optimizer.zero_grad()
-    assert ours[0][1] > 1  # so it was clipped
+    assert ours[0][1] > 0.5  # so it was clipped
     theirs = {name.removeprefix("model."): tensor for name, tensor in plain.state_dict().items()}
     torch.testing.assert_close(dict(engine.model.state_dict()), theirs)
 

@@ -1,0 +1,150 @@
+"""What saving costs. `python -m benchmarks.checkpoints [blocked] [throughput] [level] [planning]`"""
+
+import json
+import os
+import random
+import statistics
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+import torch
+
+from benchmarks.runs import SHAPE, report, running
+from launch.compose import compose
+from launch.leader.catalog import Catalog
+from trainer.checkpoint import layout, load, manifest
+from trainer.checkpoint.boxes import row_share
+from trainer.checkpoint.manifest import File, Manifest
+from trainer.checkpoint.reader import Reader
+from trainer.checkpoint.snapshot import Snapshots
+from trainer.model.decoder import Decoder
+from trainer.parallel.engine import Piece
+
+LOWER_TIERS_OFF = "checkpoint.local.every=never", "checkpoint.shared.every=never"
+
+# Times all that the loop calls of the saver. After each step, a plain copy of as many bytes is timed too.
+_TIMED = """
+def _timed(method):
+    def call(self, *args):
+        began = time.perf_counter()
+        result = method(self, *args)
+        self.spent = getattr(self, "spent", 0) + time.perf_counter() - began
+        return result
+    return call
+
+def _then_copy(self, *args, after_step=_timed(Saver.after_step)):
+    import json, torch
+    after_step(self, *args)
+    saved = bool(self._sealing)
+    for sealed in self._sealing.values():
+        sealed.result()
+    if not hasattr(self, "plain"):
+        self.plain = torch.ones(2, self._snapshots.bytes, dtype=torch.uint8)
+    self._world.add_up([0])
+    began = time.perf_counter()
+    self.plain[0].copy_(self.plain[1])
+    row = {"saved": saved, "blocked": self.spent, "copy": time.perf_counter() - began}
+    self.spent = 0
+    with open(self._start["folder"] + "/timings.jsonl", "a") as file:
+        print(json.dumps(row), file=file)
+
+Saver.vote, Saver.after_step = _timed(Saver.vote), _then_copy
+"""
+
+# Snapshots are on in half of the steps. One run holds both kinds, so the machine's drift cancels.
+_ALTERNATING = """
+Saver._due = lambda self, tier, step, now: tier == "memory" and step % 4 in (1, 2)
+"""
+
+
+def blocked() -> bool:
+    met = True
+    for name, sizes in (("130 MB", ()), ("1.3 GB", ("model.dim=1152", "model.ffn_dim=3584"))):
+        short = "data.seq_len=16", "train.global_batch=2", "checkpoint.memory.every=1", *LOWER_TIERS_OFF
+        with running(*SHAPE, *sizes, *short, patches={"trainer/checkpoint/saver.py": _TIMED}) as run:
+            run.rows(25)
+            rows = [row for row in run.read("timings.jsonl")[10:] if row["saved"]]
+        held, copy = (statistics.median(row[key] for row in rows) for key in ("blocked", "copy"))
+        met &= report(f"blocked / plain copy at {name} ({held * 1e3:.1f} ms, {copy * 1e3:.1f} ms)", held / copy, 1.5)
+    return met
+
+
+def throughput() -> bool:
+    precision = os.environ.get("PRECISION", "bf16")
+    patches = {"trainer/checkpoint/saver.py": _ALTERNATING}
+    with running(*SHAPE, f"precision={precision}", *LOWER_TIERS_OFF, patches=patches) as run:
+        rows = run.rows(int(os.environ.get("STEPS", 84)))[4:]
+    # A step's time holds the snapshot of the step before it, and the hashing that goes on beside it.
+    on, off = (statistics.median(r["seconds"] for r in rows if r["step"] % 4 in kind) for kind in ((2, 3), (0, 1)))
+    what = f"throughput lost to a snapshot at every step, {precision} ({on:.3f} s, {off:.3f} s)"
+    return report(what, 1 - off / on, 0.05)
+
+
+def level() -> bool:
+    tiny = "data.seq_len=16", "train.global_batch=2", "train.steps=1e6", "eval.every=0", "launcher.nodes=2"
+    with running(*tiny, *(f"checkpoint.{tier}.every=1" for tier in ("memory", "local", "shared"))) as run:
+        usage = []
+        for saves in (50, 550):
+            while sum(event["kind"] == "checkpoint" for event in run.read("events.jsonl")) < saves:
+                run.pause()
+            family, samples = psutil.Process(run.process.pid).children(recursive=True), []
+            for _ in range(20):
+                samples.append((sum(p.memory_full_info().pss for p in family), sum(p.num_fds() for p in family)))
+                run.pause(0.05)
+            usage.append([min(column) for column in zip(*samples, strict=True)])  # between saves
+    (memory, files), (memory_after, files_after) = usage
+    return report(f"host memory after 500 more saves / before ({memory >> 20} MiB)", memory_after / memory, 1.05) & (
+        report(f"open files after 500 more saves / before ({files})", files_after / files, 1.05)
+    )
+
+
+def planning() -> bool:
+    """70B on 4,096 ranks, with no data. Each figure is one process's share, since the ranks plan side by side."""
+    with torch.device("meta"):
+        model = Decoder(compose(["model=llama3-70b"])[0][0].model)
+    shapes = {f"{kind}/{name}": tuple(p.shape) for name, p in model.named_parameters() for kind in ("w", "m", "v")}
+
+    def pieces(rank: int, ranks: int) -> list[Piece]:
+        boxes = {name: row_share(shape, rank, ranks) for name, shape in shapes.items()}
+        return [Piece(name, shapes[name], box, torch.empty(box.size, device="meta")) for name, box in boxes.items()]
+
+    class Lazy(Reader):
+        """Makes its file's header when it is asked for, off the clock."""
+
+        @property
+        def header(self) -> bytes:
+            nonlocal began
+            paused, chunks = time.perf_counter(), layout.lay_out(map(load.describe, pieces(self.file.rank, 4096)))
+            header = layout.header(chunks)
+            self.file = replace(self.file, bytes=len(header) + sum(chunk.bytes for chunk in chunks))
+            began += time.perf_counter() - paused
+            return header
+
+    def rows(rank: int) -> dict[str, list[int]]:
+        shares = {shape[0]: row_share(shape[:1], rank, 4096) for shape in set(shapes.values())}
+        return {str(height): [box.offset[0], box.end[0]] for height, box in shares.items() if box.volume}
+
+    files = [File(manifest.file_name(rank), rank, 2**28, 2**19, "0" * 16, rows(rank)) for rank in range(4096)]
+    parts = [Manifest("run", 1, 1, 1, 1, False, 4096, 1, {}, (file,)).plain() for file in files]
+    mine, began = pieces(1000, 4096), time.perf_counter()
+    Snapshots(mine, 1000, torch.device("cpu"))
+    listing = manifest.merge([manifest.from_plain(part) for part in parts])
+    listing = manifest.from_plain(json.loads(listing.text()))
+    met = report("seconds to plan and commit a save of 70B on 4,096 ranks", time.perf_counter() - began, 10)
+    held = {str(n): [{"part": part, "place": {"tier": "local"}} for part in parts[8 * n :][:8]] for n in range(512)}
+    for ranks in (4096, 4088, 512):
+        mine, began = pieces(random.Random(0).randrange(ranks // 2), ranks), time.perf_counter()
+        catalog = Catalog(held, [], 2)
+        for node in range(ranks // 8):
+            json.dumps(catalog.source(listing, str(node), range(8 * node, 8 * node + 8), ranks, dict.fromkeys(held)))
+        opened = {read.reader for read in load.plan(mine, [Lazy(file, []) for file in listing.files])}
+        what = f"seconds to plan its load on {ranks:,} ranks (a rank reads from {len(opened)} files)"
+        met &= report(what, time.perf_counter() - began, 10)
+    return met
+
+
+if __name__ == "__main__":
+    results = [globals()[name]() for name in sys.argv[1:] or ("blocked", "throughput", "level", "planning")]
+    sys.exit(not all(results))

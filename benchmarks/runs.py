@@ -1,0 +1,60 @@
+"""Real runs of the benchmark shape, and the report of a figure against its target."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+SHAPE = (
+    *("model.dim=384", "model.n_layers=6", "model.n_heads=6", "model.ffn_dim=1024"),
+    *("data.seq_len=256", "train.global_batch=16", "launcher.procs_per_node=2", "train.device=cpu"),
+    *("train.steps=1e6", "optim.warmup_steps=100", "eval.every=0"),
+)
+
+
+class Run:
+    def __init__(self, path: Path, process: "subprocess.Popen[bytes]") -> None:
+        self.path, self.process = path, process
+
+    def read(self, name: str) -> list[dict[str, Any]]:
+        lines = (self.path / name).read_text().splitlines(keepends=True) if (self.path / name).exists() else []
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+
+    def rows(self, at_least: int) -> list[dict[str, Any]]:
+        while len(rows := self.read("metrics.jsonl")) < at_least:
+            self.pause()
+        return rows
+
+    def pause(self, seconds: float = 0.5) -> None:
+        assert self.process.poll() is None, "the run has ended"
+        time.sleep(seconds)
+
+    def state(self) -> dict[str, Any]:
+        return json.loads((self.path / "state.json").read_text())
+
+
+@contextmanager
+def running(*overrides: str, patches: dict[str, str] | None = None) -> Iterator[Run]:
+    """`patches` are appended to modules of the run's frozen code."""
+    with tempfile.TemporaryDirectory() as home:
+        path = Path(home, "run")
+        command = [sys.executable, "-m", "launch", "run", *overrides, f"run.dir={path}", f"checkpoint.local.dir={home}"]
+        subprocess.run([*command, "launcher=manual"], stdout=subprocess.DEVNULL, check=True)
+        for module, source in (patches or {}).items():
+            with (path / "code" / module).open("a") as file:
+                file.write(source)
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            try:
+                yield Run(path, process)
+            finally:
+                process.terminate()
+
+
+def report(what: str, figure: float, most: float) -> bool:
+    print(f"{'ok  ' if figure <= most else 'MISS'}  {figure:7.3f} (at most {most:g})  {what}", flush=True)
+    return figure <= most

@@ -1,0 +1,98 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import REPO, SMALL, keepstep
+
+pytestmark = pytest.mark.slurm
+
+
+def test_a_job_trains_across_nodes_and_survives_a_killed_worker(cluster, new_job, undisturbed):
+    run = new_job("checkpoint.memory.every=1", "launcher.mem=8G", "launcher.time=10m", "launcher.interface=eth0")
+    run.args += ["launcher.env.NOTE='a b; $c'", f"launcher.setup=['echo \"$HOSTNAME\" > {run.home}/setup']"]
+    job_id = run.submit("launcher.sbatch.comment=hello", until=10)
+    assert f"Submitted job {job_id}" in run.printed and "keepstep status" in run.printed
+    assert "already running" in keepstep("run", *run.args, code=2)
+    about, workers = cluster.job(job_id), run.status()["workers"]
+    assert (about["TimeLimit"], about["MinMemoryNode"], about["Comment"]) == ("00:10:00", "8G", "hello")
+    assert len({worker["node"] for worker in workers}) == 3
+    assert "NOTE=a b; $c\0" in cluster("exec", workers[1]["node"], "cat", f"/proc/{workers[1]['pid']}/environ")
+
+    cluster.signal(workers[1], "KILL")
+    run.gate()
+    cluster.drain()
+    run.assert_same_bits(undisturbed())
+    assert [tier for _, tier in run.resumes()] == ["memory"]
+    assert (run.status()["state"], cluster.job(job_id)["JobState"]) == ("finished", "COMPLETED")
+    assert (run.home / "setup").read_text() == f"{about['BatchHost']}\n"
+
+
+def test_every_attempt_runs_the_code_and_config_of_the_submission(cluster, new_job, tmp_path):
+    source = tmp_path / "source"
+    for package in ("conf", "launch", "trainer"):
+        shutil.copytree(REPO / package, source / package)
+    run, env = new_job("launcher.nodes=1", "launcher.sbatch.hold=true"), os.environ | {"PYTHONPATH": str(source)}
+    run.gate(5)
+    keepstep("run", *run.args, env=env)
+    status = run.status()
+    assert status["state"] == "queued"
+    for path in ("trainer/loop.py", "launch/cli.py", "conf/config.yaml"):
+        (source / path).write_text("broken: (")
+
+    cluster.slurm("scontrol", "release", status["job_id"])
+    run.advance(5)
+    cluster.slurm("scontrol", "requeue", status["job_id"])
+    run.wait(run.resumes)
+    run.gate()
+    cluster.drain()
+    assert (run.status()["state"], run.resumes()) == ("finished", [(6, "shared")])
+
+
+def test_an_exception_on_another_rank_fails_the_job(cluster, new_job):
+    run = new_job("launcher.nodes=2")
+    run.patch("trainer/loop.py", "def evaluate(engine, data, world):\n    return {'val_loss': 1 / (1 - world.rank)}")
+    job_id = run.submit()
+    cluster.drain()
+    status = run.status()
+    assert (status["state"], cluster.job(job_id)["JobState"]) == ("failed", "FAILED")
+    assert "Rank 1" in status["cause"] and "ZeroDivisionError" in status["traceback"]
+    assert status["excluded_nodes"] == []
+
+
+def test_scancel_and_stop_save_and_stay_stopped(cluster, new_job):
+    run = new_job("launcher.nodes=2", "checkpoint.shared.every=never")
+    for step, stop in ((5, lambda job: cluster.slurm("scancel", job)), (9, lambda _: keepstep("stop", run.path))):
+        stop(run.submit(until=step))
+        cluster.drain()
+        assert (run.status()["state"], max(run.checkpoints())) == ("stopped", step + 1)
+
+    run.submit("launcher.sbatch.hold=true")
+    keepstep("stop", run.path)
+    assert run.status()["state"] == "stopped" and not cluster.slurm("squeue", "--noheader")
+
+
+def test_a_sweep_submits_a_job_for_each_member(cluster, tmp_path):
+    printed = keepstep("run", "--multirun", *SMALL, "launcher=slurm", "optim.lr=0.01,0.02", cwd=tmp_path)
+    assert printed.count("Submitted job") == 2
+    cluster.drain()
+    members = json.loads(keepstep("status", tmp_path / "runs", "--json"))
+    assert [(member["state"], "optim.lr=0.0" in member["run"]) for member in members] == [("finished", True)] * 2
+
+
+def test_what_slurm_refuses_is_told_plainly(new_job):
+    run = new_job()
+    assert "invalid partition" in keepstep("run", *run.args, "launcher.partition=nowhere", code=2).lower()
+    assert run.submit("launcher.sbatch.hold=true")
+
+
+def test_a_users_own_script_runs_the_agents(cluster, new_job):
+    run = new_job("launcher=manual", "launcher.nodes=2")
+    keepstep("run", *run.args)
+    agents = f"srun {sys.executable} -m launch agent {run.path}"
+    subprocess.run(["sbatch", "--nodes=2", f"--output={run.home}/output", f"--wrap={agents}"], check=True)
+    cluster.drain()
+    assert run.status()["state"] == "finished", run.output
