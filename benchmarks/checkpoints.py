@@ -101,10 +101,12 @@ def level() -> bool:
 
 
 def planning() -> bool:
-    """70B on 4,096 ranks, with no data. Each figure is one process's share, since the ranks plan side by side."""
+    """70B on 4,096 ranks, with no data. Each figure is the leader's work plus one rank's: ranks plan side by side."""
     with torch.device("meta"):
         model = Decoder(compose(["model=llama3-70b"])[0][0].model)
     shapes = {f"{kind}/{name}": tuple(p.shape) for name, p in model.named_parameters() for kind in ("w", "m", "v")}
+
+    heights = {shape[0] for shape in shapes.values()}
 
     def pieces(rank: int, ranks: int) -> list[Piece]:
         boxes = {name: row_share(shape, rank, ranks) for name, shape in shapes.items()}
@@ -122,8 +124,8 @@ def planning() -> bool:
             began += time.perf_counter() - paused
             return header
 
-    def rows(rank: int) -> dict[str, list[int]]:
-        shares = {shape[0]: row_share(shape[:1], rank, 4096) for shape in set(shapes.values())}
+    def rows(rank: int, ranks: int = 4096) -> dict[str, list[int]]:
+        shares = {height: row_share([height], rank, ranks) for height in heights}
         return {str(height): [box.offset[0], box.end[0]] for height, box in shares.items() if box.volume}
 
     files = [File(manifest.file_name(rank), rank, 2**28, 2**19, "0" * 16, rows(rank)) for rank in range(4096)]
@@ -136,9 +138,9 @@ def planning() -> bool:
     held = {str(n): [{"part": part, "place": {"tier": "local"}} for part in parts[8 * n :][:8]] for n in range(512)}
     for ranks in (4096, 4088, 512):
         mine, began = pieces(random.Random(0).randrange(ranks // 2), ranks), time.perf_counter()
-        catalog = Catalog(held, [], 2)
-        for node in range(ranks // 8):
-            json.dumps(catalog.source(listing, str(node), range(8 * node, 8 * node + 8), ranks, dict.fromkeys(held)))
+        catalog, peers = Catalog(held, [], 2), dict.fromkeys(held)
+        for rank in range(ranks):  # the leader answers all
+            json.dumps(catalog.source(listing.key, str(rank // 8), rows(rank, ranks), peers))
         opened = {read.reader for read in load.plan(mine, [Lazy(file, []) for file in listing.files])}
         what = f"seconds to plan its load on {ranks:,} ranks (a rank reads from {len(opened)} files)"
         met &= report(what, time.perf_counter() - began, 10)

@@ -48,7 +48,7 @@ def running(*overrides: str, patches: dict[str, str] | None = None) -> Iterator[
         for module, source in (patches or {}).items():
             with (path / "code" / module).open("a") as file:
                 file.write(source)
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
             try:
                 yield Run(path, process)
             finally:

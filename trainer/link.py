@@ -11,7 +11,7 @@ class Link:
     def __init__(self, channel: Channel) -> None:
         self.send = channel.send
         self.stopping = False  # only a flag: the ranks agree on it at the end of a step
-        self._boxes = {kind: queue.SimpleQueue[Message]() for kind in ("start", "store", "slots", "settled")}
+        self._boxes = {kind: queue.SimpleQueue[Message]() for kind in ("start", "store", "source", "slots", "settled")}
         background(self._listen, channel)
 
     def receive(self, kind: str) -> Message:
@@ -20,9 +20,9 @@ class Link:
     def event(self, kind: str, text: str, **details: Any) -> None:
         self.send("event", event=kind, text=text, details=details)
 
-    def ask_for_slots(self, size: int) -> Message:
-        self.send("need_slots", bytes=size)
-        return self.receive("slots")
+    def ask(self, kind: str, **fields: Any) -> Message:
+        self.send(f"need_{kind}", **fields)
+        return self.receive(kind)
 
     def settled(self) -> Iterator[Message]:
         """News of saves that have been committed, or have failed."""

@@ -8,15 +8,14 @@ from trainer.link import Link
 from trainer.model.init import initialize
 from trainer.parallel.engine import WEIGHTS, Engine
 from trainer.progress import Progress
-from trainer.wire import Message
 
 
-def restore(config: Config, run: RunFolder, engine: Engine, link: Link, source: Message | None) -> Progress:
-    """`source` is the leader's choice: a manifest, and each of its files' places, nearest first."""
+def restore(config: Config, run: RunFolder, engine: Engine, link: Link, resuming: bool) -> Progress:
     pieces = engine.state()
     weights = [piece for piece in pieces if piece.name.startswith(WEIGHTS)]
     readers, progress = [], Progress()
-    if source:
+    if resuming:
+        source = link.ask("source", rows=load.rows_of(pieces))
         listing, secret = manifest.from_plain(source["manifest"]), run.secret()
         for file in listing.files:
             readers.append(Reader(file, [copies.find(place, secret) for place in source["places"][file.name]]))

@@ -54,7 +54,7 @@ def _work(link: Link, start: Message) -> int:
         link.send("store", address=[start["host"], store.port], device=device.type)
     world = worlds.join(store if rank == 0 else link.receive("store")["address"], rank, size, device)
     engine = NativeEngine(config, world)
-    progress = restore(config, run, engine, link, start["source"])
+    progress = restore(config, run, engine, link, start["resuming"])
     saver = Saver(config, engine, world, link, start)
     progress = loop.train(config, engine, world, saver, link, progress)
     saver.finish(progress)

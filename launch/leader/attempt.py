@@ -70,11 +70,9 @@ class Attempt:
             "seconds_run": sum(state["seconds"].values()),
             "restarts": state["restarts"],
         }
-        peers = {name: member.replicas for name, member in self._nodes.members.items()}
+        self._catalog, self._peers = catalog, {name: m.replicas for name, m in self._nodes.members.items()}
         for position, node in enumerate(known.order):
-            mine = range(position * per_node, (position + 1) * per_node)
-            files = source and catalog.source(source, node, mine, ranks, peers)
-            self._nodes.tell(node, "start", **start, first_rank=mine.start, source=files)
+            self._nodes.tell(node, "start", **start, first_rank=position * per_node, resuming=bool(source))
         if known.stop_cause:
             self._nodes.tell_all("stop")
 
@@ -134,6 +132,9 @@ class Attempt:
             case "store":
                 self._device = message["device"]
                 self._nodes.tell_all("store", address=message["address"])
+            case "need_source" if self._source:
+                files = self._catalog.source(self._source.key, message["node"], message["rows"], self._peers)
+                self._nodes.tell(message["node"], "source", rank=message["rank"], **files)
             case "loaded":
                 self._loaded.append(message)
                 if len(self._loaded) == len(self._known.order) * self._config.resolved.procs_per_node:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainer.checkpoint import manifest
 from trainer.checkpoint.manifest import Key, Manifest
+from trainer.checkpoint.rows import RowIndex, Spans
 from trainer.wire import Address, Message
 
 NEARNESS = ("memory", "local", "replica", "shared")
@@ -29,6 +30,7 @@ class Catalog:
                     self._held[part.key][part.files[0].rank].append((node, holding["place"]))
         merged = [*map(manifest.merge, parts.values()), *(listing for _, listing in stored)]
         self._whole = {listing.key: listing for listing in merged if listing.whole}
+        self._rows: dict[Key, RowIndex] = {}
 
     def newest(self, unusable: Set[Key]) -> Manifest | None:
         keys = self._whole.keys() - unusable
@@ -48,19 +50,20 @@ class Catalog:
         places = (place for held in self._held[key].values() for _, place in held)
         return next((place["slot"] for place in places if place["tier"] == "memory"), None)
 
-    def source(self, listing: Manifest, node: str, ranks: range, world: int, peers: Mapping[str, Address]) -> Message:
-        """What a node's workers load from. On the same layout they hear only of their own files."""
-        if listing.ranks == world:
-            listing = replace(listing, files=listing.files[ranks.start : ranks.stop])
-        places = {}
-        for file in listing.files:
-            held = self._held[listing.key][file.rank]
+    def source(self, key: Key, node: str, rows: Spans, peers: Mapping[str, Address]) -> Message:
+        """The files that may hold a worker's rows, each with its places, nearest first."""
+        listing, places = self._whole[key], {}
+        if key not in self._rows:
+            self._rows[key] = RowIndex([file.rows for file in listing.files])
+        files = tuple(listing.files[rank] for rank in self._rows[key].meeting(rows))
+        for file in files:
+            held = self._held[key][file.rank]
             holders = [holder for holder, place in held if holder != node and place["tier"] == "local"]
-            where = {"key": listing.key, "rank": file.rank}
+            where = {"key": key, "rank": file.rank}
             places[file.name] = [
                 *(place for holder, place in held if holder == node),
                 *({"node": holder, "address": peers[holder], **where} for holder in holders[:_REPLICAS_OFFERED]),
             ]
-            if folder := self._stored.get(listing.key):
+            if folder := self._stored.get(key):
                 places[file.name].append({"tier": "shared", "path": str(folder / file.name)})
-        return {"manifest": listing.plain(), "places": places}
+        return {"manifest": replace(listing, files=files).plain(), "places": places}

@@ -85,6 +85,9 @@ class Agent:
                 self._copier.offer(order["kind"], **order)
             case "settled" if order["key"][0] != self._start["attempt"]:
                 pass
+            case "source":
+                if channel := self._workers.channels.get(order["rank"] - self._start["first_rank"]):
+                    channel.offer("source", **order)
             case _:
                 self._workers.tell(order)
 

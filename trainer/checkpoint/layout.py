@@ -82,22 +82,3 @@ def _naturals(values: Any) -> tuple[int, ...]:
     if not 1 <= len(values) <= 4 or not all(type(v) is int and v >= 0 for v in values):
         raise ValueError("a shape or an offset is not 1 to 4 natural numbers")
     return tuple(values)
-
-
-def row_spans(pieces: Iterable[Chunk]) -> dict[str, list[int]]:
-    """For each height of tensor, the rows that these pieces stay within.
-
-    Models have few distinct heights, so this fits in the manifest, and a rank can tell which files may hold
-    its rows without opening any.
-    """
-    spans: dict[str, list[int]] = {}
-    for piece in pieces:
-        if piece.box.volume:
-            first, end = piece.box.offset[0], piece.box.offset[0] + piece.box.size[0]
-            span = spans.setdefault(str(piece.shape[0]), [first, end])
-            span[:] = min(span[0], first), max(span[1], end)
-    return spans
-
-
-def spans_meet(a: dict[str, list[int]], b: dict[str, list[int]]) -> bool:
-    return any(key in b and first < b[key][1] and b[key][0] < end for key, (first, end) in a.items())

@@ -11,6 +11,7 @@ from trainer.checkpoint import layout
 from trainer.checkpoint.boxes import Box, covers
 from trainer.checkpoint.layout import Chunk
 from trainer.checkpoint.reader import Reader
+from trainer.checkpoint.rows import RowIndex, Spans, row_spans
 from trainer.errors import Damage
 from trainer.parallel.engine import Piece
 
@@ -28,23 +29,26 @@ def describe(piece: Piece) -> Chunk:
     return Chunk(piece.name, piece.shape, _DTYPE_NAMES[piece.tensor.dtype], piece.box, 0)
 
 
+def rows_of(pieces: Sequence[Piece]) -> Spans:
+    return row_spans(map(describe, pieces))
+
+
 def plan(pieces: Sequence[Piece], readers: Sequence[Reader]) -> list[Read]:
     """Opens only the files that may hold these rows. Raises Damage unless every value is found just once."""
     wanted = defaultdict(list)
     for piece in pieces:
         wanted[piece.name].append(piece)
-    spans = layout.row_spans(map(describe, pieces))
     reads, found = [], defaultdict(list)
-    for reader in readers:
-        if layout.spans_meet(spans, reader.file.rows):
-            for chunk in reader.chunks:
-                for piece in wanted[chunk.name]:
-                    if chunk.shape != piece.shape:
-                        raise Damage(f"{chunk.name} has the shape {chunk.shape}, not {piece.shape}")
-                    if box := chunk.box.overlap(piece.box):
-                        reads.append(Read(reader, chunk, piece, box))
-                        found[piece.name, piece.box].append(box)
-            reader.close()
+    for number in RowIndex([reader.file.rows for reader in readers]).meeting(rows_of(pieces)):
+        reader = readers[number]
+        for chunk in reader.chunks:
+            for piece in wanted[chunk.name]:
+                if chunk.shape != piece.shape:
+                    raise Damage(f"{chunk.name} has the shape {chunk.shape}, not {piece.shape}")
+                if box := chunk.box.overlap(piece.box):
+                    reads.append(Read(reader, chunk, piece, box))
+                    found[piece.name, piece.box].append(box)
+        reader.close()
     for piece in pieces:
         if not covers(found[piece.name, piece.box], piece.box):
             raise Damage(f"a chunk of {piece.name} is missing")

@@ -12,6 +12,7 @@ from typing import Any
 
 import xxhash
 
+from trainer.checkpoint.rows import Spans
 from trainer.errors import Damage
 
 FORMAT = 1
@@ -33,7 +34,7 @@ class File:
     bytes: int
     header_bytes: int
     header_xxh3: str
-    rows: dict[str, list[int]]  # see layout.row_spans
+    rows: Spans
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def from_plain(plain: dict[str, Any]) -> Manifest:
     if plain["format"] != FORMAT:
         raise ValueError(f"it has format {plain['format']!r}, which needs a newer release of keepstep")
     ranks = _number(plain, "ranks", 1, 2**20)
-    files = tuple(_file(entry, ranks) for entry in plain["files"])
+    files = tuple(sorted((_file(entry, ranks) for entry in plain["files"]), key=lambda file: file.rank))
     if len({file.rank for file in files}) != len(files):
         raise ValueError("it lists a file twice")
     counters = {name: _number(plain, name, 0, 2**62) for name in ("attempt", "step", "samples", "updates")}

@@ -32,6 +32,7 @@ class Saver:
         pieces = engine.state()
         self._snapshots = Snapshots(pieces, world.rank, world.device)
         self._values = sum(math.prod(shape) for shape in {p.name: p.shape for p in pieces}.values())
+        self._settings = result_settings(config)
         self._room: Message = {}
         self._began = now = time.monotonic()
         self._clocks = {
@@ -51,7 +52,7 @@ class Saver:
     def vote(self, step: int) -> list[float]:
         """This rank's objections. The first call sizes the slots, so it comes after a step's peak in memory."""
         if not self._room:
-            self._room = self._link.ask_for_slots(self._snapshots.bytes)
+            self._room = self._link.ask("slots", bytes=self._snapshots.bytes)
             self._snapshots.attach(self._room["slots"], self._room["on_disk"])
         now = time.monotonic()
         for news in self._link.settled():
@@ -151,7 +152,7 @@ class Saver:
             final=progress.step >= self._config.steps,
             ranks=self._world.size,
             values=self._values,
-            settings=result_settings(self._config),
+            settings=self._settings,
             files=(),
             **vars(progress),
         )

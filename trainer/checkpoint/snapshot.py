@@ -17,7 +17,8 @@ class Snapshots:
     def __init__(self, pieces: Sequence[Piece], rank: int, device: torch.device) -> None:
         self._rank = rank
         self._chunks = layout.lay_out(map(load.describe, pieces))
-        self._rows = layout.row_spans(self._chunks)
+        self._rows = load.rows_of(pieces)
+        self._forms = [(piece.tensor.dtype, piece.tensor.shape) for piece in pieces]
         self._header_bytes = len(layout.header(self._chunks))
         self.bytes = self._header_bytes + sum(chunk.bytes for chunk in self._chunks)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -37,16 +38,13 @@ class Snapshots:
 
     def take(self, slot: int, pieces: Sequence[Piece]) -> "torch.cuda.Event | None":
         """On a GPU this only starts the copy, and returns the event at its end. See `join`."""
-        memory = self._slots[slot].result()
+        memory, views = self._slots[slot].result()
         began = time.perf_counter()
-        image, at = torch.frombuffer(memory, dtype=torch.uint8), self._header_bytes
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else torch.no_grad():
-            for piece in pieces:
-                tensor, start, at = piece.tensor, at, at + piece.tensor.nbytes
-                if at > start:
-                    image[start:at].view(tensor.dtype).view(tensor.shape).copy_(tensor, not self._on_disk)
+            for piece, view in zip(pieces, views, strict=True):
+                view.copy_(piece.tensor, not self._on_disk)
                 if self._on_disk:
                     memory.flush()  # clean pages can be reclaimed; dirty ones count against the memory limit
         self._blocked, self._copying, self._stall = time.perf_counter() - began, True, None
@@ -71,21 +69,25 @@ class Snapshots:
         """Hashes the slot and writes its header, which makes it a whole file. For a background thread."""
         if copied:
             copied.synchronize()
-        memory = self._slots[slot].result()
+        memory, _ = self._slots[slot].result()
         data = memoryview(memory)[self._header_bytes :]
         hashed = [c._replace(xxh3=xxhash.xxh3_64_hexdigest(data[c.start :][: c.bytes])) for c in self._chunks]
         memory[: self._header_bytes] = header = layout.header(hashed)
         name, digest = manifest.file_name(self._rank), xxhash.xxh3_64_hexdigest(header)
         return manifest.File(name, self._rank, self.bytes, self._header_bytes, digest, self._rows)
 
-    def _map(self, path: str) -> mmap.mmap:
+    def _map(self, path: str) -> tuple[mmap.mmap, list[torch.Tensor]]:
+        """The slot, and each piece's place in it."""
         with open(path, "r+b") as file:
             os.posix_fallocate(file.fileno(), 0, self.bytes)  # else a lack of room is a SIGBUS later
             populate = 0 if self._on_disk else mmap.MAP_POPULATE
             memory = mmap.mmap(file.fileno(), self.bytes, mmap.MAP_SHARED | populate)
         memory.madvise(mmap.MADV_DONTFORK)
+        image = torch.frombuffer(memory, dtype=torch.uint8)
         if self._stream and not self._on_disk:
             torch.cuda.set_device(self._stream.device)
-            address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, self.bytes, 0))
-        return memory
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(image.data_ptr(), self.bytes, 0))
+        stretches = image[self._header_bytes :].split([dtype.itemsize * shape.numel() for dtype, shape in self._forms])
+        return memory, [
+            part.view(dtype).view(shape) for part, (dtype, shape) in zip(stretches, self._forms, strict=True)
+        ]

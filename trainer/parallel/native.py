@@ -40,6 +40,8 @@ class NativeEngine:
         # Kept, because FSDP swaps the module's own attributes while it computes.
         self._parameters = dict(self.model.named_parameters())
         self._buckets = _bucket(self.model) if world.size > 1 and not self._sharded else []
+        self._addresses: list[int] = []
+        self._pieces: list[Piece] = []
         self._optimizer = _adamw(list(self._parameters.values()), config)
         for parameter in self._parameters.values():
             _local(parameter).zero_()
@@ -82,13 +84,15 @@ class NativeEngine:
 
     def state(self) -> list[Piece]:
         """Replicas each own the rows that FSDP would give them, so the two layouts write the same files."""
-        pieces = []
-        for name, tensor in self._tensors():
-            shape = tuple(tensor.shape)
-            box = row_share(shape, self._world.rank, self._world.size)
-            rows = _local(tensor) if self._sharded else _local(tensor).narrow(0, box.offset[0], box.size[0])
-            pieces.append(Piece(name, shape, box, rows))
-        return pieces
+        tensors = dict(self._tensors())
+        addresses = [getattr(tensor, "_local_tensor", tensor).data_ptr() for tensor in tensors.values()]
+        if addresses != self._addresses:  # making the views costs a third as much as a small model's snapshot
+            self._addresses, self._pieces = addresses, []
+            for name, tensor in tensors.items():
+                box = row_share(shape := tuple(tensor.shape), self._world.rank, self._world.size)
+                rows = _local(tensor) if self._sharded else _local(tensor).narrow(0, box.offset[0], box.size[0])
+                self._pieces.append(Piece(name, shape, box, rows))
+        return self._pieces
 
     def restored(self, updates: int) -> None:
         for state in self._optimizer.state.values():

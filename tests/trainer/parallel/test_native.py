@@ -71,3 +71,9 @@ def test_on_gpus_a_killed_worker_changes_no_bit(new_run, undisturbed, parallel):
     run.finish().assert_same_bits(straight)
     assert [(event["tier"], event["device"]) for event in run.events("resume")] == [("memory", "cuda")]
     torch.testing.assert_close(run.curve(), undisturbed().curve(), rtol=0.05, atol=0)
+
+
+def test_the_state_follows_weights_that_move_to_new_storage():
+    engine = train(steps=1)[0]
+    engine.model.norm.weight.data = torch.full((32,), 7.0)
+    assert next(piece.tensor[0] for piece in engine.state() if piece.name == "model/norm.weight") == 7
