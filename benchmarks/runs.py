@@ -1,6 +1,7 @@
 """Real runs of the benchmark shape, and the report of a figure against its target."""
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -52,7 +53,9 @@ def running(*overrides: str, patches: dict[str, str] | None = None) -> Iterator[
             try:
                 yield Run(path, process)
             finally:
-                process.terminate()
+                for _ in range(2):  # the second does not wait for a save
+                    process.send_signal(signal.SIGINT)
+                    time.sleep(0.2)
 
 
 def report(what: str, figure: float, most: float) -> bool:
