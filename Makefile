@@ -23,7 +23,7 @@ test: setup
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-slurm: setup # needs root
-	$(BIN)/pytest -m slurm $(ARGS)
+	$(BIN)/pytest -m slurm --numprocesses 3 --dist worksteal $(ARGS)
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu $(ARGS)

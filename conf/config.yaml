@@ -79,6 +79,9 @@ checkpoint: # every: a number of steps, a duration (90s, 15m), auto or never
 launcher:
   kind: local # set by launcher=local|slurm|manual
   nodes: 1 # nodes that train; local: agents on this machine that act as nodes
+  spares: 0 # more nodes in the job, that wait to take a failed node's place
+  min_nodes: null # with no spare left, go on with as few as this; null: start a new job instead
+  exclusions: null # the file of excluded nodes; null: ~/.local/state/keepstep/exclusions.json, or a local run's own
   procs_per_node: null # workers on a node; null: one per GPU, or 1
   interface: null # network interface for agents, gloo and NCCL; null: that of the host name
   env: {} # environment variables for the workers: launcher.env.NCCL_DEBUG=INFO
@@ -88,6 +91,7 @@ launcher:
   qos: null # --qos
   constraint: null # --constraint
   time: 4h # the job's time limit: 90m, 2d or '12:00:00'
+  lead_time: auto # start the last save this long before the time limit; auto: from the measured save
   gpus_per_node: null # --gpus-per-node: 8 or h100:8
   cpus_per_node: null # cores on a node; null: 4 per GPU, or 1 per worker
   mem: null # host memory on a node: 500G, or 0 for all of it
@@ -101,6 +105,15 @@ launcher:
 
 recovery:
   max_restarts: 10 # restarts in a row with no new step before the run fails
+  hang_timeout: auto # a step that takes this long is a hang; auto: ten times the slowest recent step, at least 30s
+  node_timeout: auto # a node that is silent this long is lost; auto: 10s, and 1s for each 100 nodes
+  exclude_for: 1d # how long a blamed node stays excluded
+  slow_factor: 1.3 # a node is slow if it computes this many times longer than the median of the others
+  slow_after: 3m # and has done so for this long
+  spike: 1.0 # a loss this far above the highest of the last 50 steps is replayed; 0: never
+  skip_spikes: false # skip the batch of a spike that recurs, which changes the result
+  max_skipped_batches: 10 # the run fails rather than skip more
+  on_event: [] # a program and its arguments, called with each event as JSON on standard input
 
 hydra:
   output_subdir: null

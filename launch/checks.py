@@ -3,11 +3,13 @@
 import shutil
 from pathlib import Path
 
+from trainer import files
 from trainer.checkpoint.manifest import Manifest
-from trainer.config import Config, result_settings
+from trainer.config import Config, Launcher, result_settings
 from trainer.data import samples
 from trainer.errors import UserError
-from trainer.units import show_size
+from trainer.folder import RunFolder
+from trainer.units import seconds, show_size
 
 CHECKPOINT_BYTES_PER_PARAMETER = 12  # a weight and two moments, in fp32
 
@@ -25,6 +27,22 @@ def sizes(config: Config) -> None:
         _divides("train.micro_batch", train.micro_batch, "train.global_batch", train.global_batch)
     if sum(length is not None for length in (train.steps, train.tokens, train.epochs)) > 1:
         raise UserError("Set only one of train.steps, train.tokens and train.epochs.")
+
+
+def job(launcher: Launcher) -> None:
+    if (launcher.min_nodes or 0) > launcher.nodes:
+        raise UserError(f"launcher.min_nodes={launcher.min_nodes} is more than launcher.nodes={launcher.nodes}.")
+    if launcher.lead_time != "auto" and 2 * seconds(launcher.lead_time) > seconds(launcher.time):
+        raise UserError(
+            f"launcher.lead_time={launcher.lead_time} would take over half of launcher.time={launcher.time}. "
+            "Ask for a longer job, or a shorter lead."
+        )
+    asked = [f"{name}={value}" for name, value in launcher.sbatch.items() if name.startswith(("gres", "gpus"))]
+    if any("gpu" in text for text in asked) and not (launcher.gpus or launcher.procs_per_node):
+        raise UserError(
+            f"launcher.sbatch.{asked[0]} would leave GPUs idle: a node gets one worker unless told. "
+            "Ask with launcher.gpus_per_node instead, or set launcher.procs_per_node too."
+        )
 
 
 def uneven_batch(config: Config) -> str | None:
@@ -59,14 +77,25 @@ def enough_data(config: Config) -> None:
         )
 
 
-def same_shape(config: Config, parent: Manifest) -> None:
+def same_model(config: Config, checkpoint: Path, parent: Manifest) -> None:
+    ours = Path(config.resolved.cache_dir, config.resolved.data, "tokenizer/tokenizer.json")
+    if (run := RunFolder(checkpoint.parent.parent)).exists():
+        theirs = run.config().data.tokenizer
+        if theirs != config.data.tokenizer and _vocabulary(run.tokenizer / ours.name) != _vocabulary(ours):
+            raise UserError(f"run.init_from was trained with another tokenizer. Set data.tokenizer={theirs}")
     differences = [
         f"{key}={parent.settings[key]}"
         for key, value in result_settings(config).items()
         if key.startswith("model.") and parent.settings.get(key, value) != value
     ]
     if differences:
-        raise UserError(f"run.init_from holds a model of another shape. To branch from it, set {' '.join(differences)}")
+        raise UserError(
+            f"run.init_from holds a model of another shape. Give its own data.tokenizer, and {' '.join(differences)}"
+        )
+
+
+def _vocabulary(tokenizer: Path) -> object:
+    return files.read_json(tokenizer).get("model", {}).get("vocab")
 
 
 def space(config: Config, folder: Path, held: int) -> str | None:

@@ -21,6 +21,14 @@ def dispatch(argv: list[str]) -> int:
             from launch import start
 
             return start.run(argv[argv[0] == "run" :])
+        if argv[:1] == ["check"]:
+            from launch import check
+
+            return check.main(argv[1:])
+        if argv[:1] == ["drill"]:
+            from launch.drill import main as drill
+
+            return drill.main(argv[1:])
         parser = _parser()
         args, rest = parser.parse_known_args(argv)
         if rest and (args.command != "resume" or any(arg.startswith("-") for arg in rest)):
@@ -47,6 +55,16 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("run", help="start a run, continue it, or say that it is finished")
+    commands.add_parser("check", help="test the nodes, fabric and storage of a config; takes run's overrides")
+    commands.add_parser("drill", help="rehearse failures on a config; takes run's overrides, and --shrink")
+    sub = commands.add_parser("nodes", help="the list of excluded nodes")
+    sub.add_argument("action", choices=("list", "exclude", "release"))
+    sub.add_argument("nodes", nargs="*", metavar="NODE")
+    sub.add_argument("--for", dest="duration", default="7d", help="how long to exclude; default: 7d")
+    sub.add_argument("--reason", default="no reason given")
+    which = sub.add_mutually_exclusive_group()
+    which.add_argument("--file", type=Path, help="default: ~/.local/state/keepstep/exclusions.json")
+    which.add_argument("--run", type=Path, help="use the file that this run does")
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text)
@@ -74,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--name", type=_word, help="of this node; default: the host name")
     sub.add_argument("--index", type=int, help="orders the nodes' ranks; default: SLURM's order, then by name")
     sub.add_argument("--job", type=int, help=argparse.SUPPRESS)
+    sub.add_argument("--after", type=int, help=argparse.SUPPRESS)
     return parser
 
 
@@ -84,8 +103,13 @@ def _word(text: str) -> str:
 
 
 def _command(args: argparse.Namespace, rest: list[str]) -> int:
-    from launch import checkpoints, logs, status
+    from launch import checkpoints, exclusions, logs, status
 
+    if args.command == "nodes":
+        of_run = args.run and exclusions.file_of(run := RunFolder.open(args.run), run.config())
+        file = args.file or of_run or exclusions.default_file()
+        exclusions.main(args.action, args.nodes, file, args.duration, args.reason)
+        return 0
     if args.command == "status":
         status.main(args.run, args.json, args.watch)
         return 0
@@ -108,10 +132,12 @@ def _command(args: argparse.Namespace, rest: list[str]) -> int:
             export(run, source, args.out.resolve(), args.dtype)
             print(f"Exported {source} to {args.out}")
         case "agent":
-            from launch import code, processes
+            from launch import code, processes, succession
             from launch.node import main as node
 
             if not code.is_running_from(run):
                 os.execv(sys.executable, processes.command(run, *sys.argv[1:]))
+            if args.after is not None:
+                return succession.after_srun(run, args.job, args.after)
             return node.main(run, args.job, args.job_id, args.name, args.index)
     return 0

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -32,7 +33,7 @@ _LENGTHS = ("steps", "tokens", "epochs")
 
 def compose(args: list[str]) -> list[tuple[Config, str | None]]:
     """Each run's config, and for a sweep's member a name. Flags such as --help print, and give no run."""
-    runs: list[tuple[Config, str | None]] = []
+    runs: list[tuple[dict[str, Any], str | None]] = []
 
     @hydra.main(config_path=str(_CONF), config_name="config", version_base="1.3")
     def collect(config: DictConfig) -> None:
@@ -40,24 +41,31 @@ def compose(args: list[str]) -> list[tuple[Config, str | None]]:
         if about.mode == RunMode.MULTIRUN:
             varied = [o for o in about.overrides.task if o.partition("=")[0] in swept]
             name = re.sub(r"[^\w.,=+-]", "_", ",".join(varied).replace("++", ""))[-160:].lstrip(".") or "run"
-        runs.append((_typed(_plain(config)), name))
+        runs.append((_plain(config), name))
 
-    args = [_opened(arg) for arg in args]
+    args = sorted(map(_opened, args), key=lambda arg: arg not in ("-m", "--multirun"))  # overrides must be together
     with _explained(), tempfile.TemporaryDirectory() as litter:
         completing = "-sc" in args or "--shell-completion" in args
         overrides = [] if completing else [arg for arg in args if "=" in arg and not arg.startswith("-")]
         swept = {text.partition("=")[0] for text in overrides if _parsed(text).is_sweep_override()}
         _warn_of_shadowed_files(args)
         env = {"HYDRA_FULL_ERROR": "1", "KEEPSTEP_HYDRA_DIR": litter}
+        if "query=bash" in args:  # Hydra knows nothing of subcommands
+            line = os.environ.get("COMP_LINE", "")
+            env["COMP_LINE"], known = re.subn(r"\s(run|check|drill)(?=\s)", "", line, count=1)
+            if not known:
+                return []
         with mock.patch.dict(os.environ, env), mock.patch.object(sys, "argv", ["keepstep", *args]):
             collect()
-    return runs
+    return [(_typed(data), name) for data, name in runs]
 
 
 def amend(config: Config, overrides: list[str]) -> Config:
     """A frozen config with just what the overrides name taken from a new composition."""
     overrides = [_opened(text) for text in overrides]
     with _explained(), hydra.initialize_config_dir(str(_CONF), version_base="1.3"):
+        if swept := [text for text in overrides if _parsed(text).is_sweep_override()]:
+            raise UserError(f"{swept[0]} is a sweep, and a run takes one value. Quote a text: \"KEY='a,b'\"")
         keys = [_parsed(text).key_or_group for text in overrides]
         fresh = _plain(hydra.compose("config", overrides))
     frozen = asdict(config)
@@ -69,7 +77,7 @@ def amend(config: Config, overrides: list[str]) -> Config:
         for group in groups:
             old, new = old.setdefault(group, {}), new.get(group, {})
         old.pop(leaf, None)
-        old |= {leaf: new[leaf]} if leaf in new else {}
+        old |= {leaf: deepcopy(new[leaf])} if leaf in new else {}
     return schema.parse(Config, frozen | {"resolved": asdict(config.resolved)})
 
 

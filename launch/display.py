@@ -1,6 +1,8 @@
 """What a foreground run shows: a progress bar, the events as they happen, and a closing summary."""
 
+import os
 import shlex
+import sys
 import time
 from collections.abc import Iterable
 from typing import Self
@@ -15,10 +17,17 @@ from trainer.folder import RunFolder
 _LINE_SECONDS = 10  # between lines of progress, where there is no terminal to draw a bar on
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has gone, as `head` does. Training goes on."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class Display:
-    def __init__(self, run: RunFolder, config: Config) -> None:
+    def __init__(self, run: RunFolder, config: Config, quiet: bool = False) -> None:
         self._run, self._config = run, config
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
         self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("starting", total=config.steps)

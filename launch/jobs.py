@@ -31,6 +31,7 @@ class Job:
     kind: str = "local"
     id: str | None = None  # the scheduler's
     name: str | None = None
+    follows_step: int | None = None  # where the run stood, if the job before it submitted this one
 
 
 def file(run: RunFolder, number: int, suffix: str = "json") -> Path:
@@ -52,7 +53,7 @@ def latest(run: RunFolder) -> Job | None:
 
 def live(run: RunFolder) -> bool:
     job = latest(run)
-    return job is not None and is_live(run, job)
+    return job is not None and (is_live(run, job) or latest(run) != job)  # it may just have handed over
 
 
 def is_live(run: RunFolder, job: Job) -> bool:
@@ -71,8 +72,8 @@ def is_live(run: RunFolder, job: Job) -> bool:
     return time.time() - job.time < _SILENT_SECONDS
 
 
-def slurm_state(job: Job) -> str | None:
-    """As squeue gives it; "" if the job has left the queue; None if SLURM cannot be asked."""
+def slurm_state(job: Job, over: bool = False) -> str | None:
+    """As squeue gives it; "" if the job has left the queue, unless `over`; None if SLURM cannot be asked."""
     if not shutil.which("squeue"):
         return None
     with suppress(subprocess.TimeoutExpired):
@@ -80,9 +81,11 @@ def slurm_state(job: Job) -> str | None:
         answer = subprocess.run(ask, capture_output=True, text=True, timeout=30)
         state, _, name = answer.stdout.strip().partition(" ")
         if answer.returncode == 0 or "Invalid job id" in answer.stderr:
-            over = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY")
+            ended = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY")
             # Job ids come round again, and a run folder may have moved to another cluster.
-            return "" if state in (*over, "PREEMPTED", "TIMEOUT") or name != (job.name or name) else state
+            return (
+                "" if (state in (*ended, "PREEMPTED", "TIMEOUT") and not over) or name != (job.name or name) else state
+            )
     return None
 
 
@@ -98,9 +101,13 @@ def refuse_if_live(run: RunFolder) -> Job | None:
 
 
 def claim(run: RunFolder, **about: str | None) -> Job:
+    last = refuse_if_live(run)
+    return create(run, last.number + 1 if last else 1, **about)
+
+
+def create(run: RunFolder, number: int, **about: str | int | None) -> Job:
     """Of several launches at once, one gets the job."""
-    last, me = refuse_if_live(run), psutil.Process()
-    number, inode = last.number + 1 if last else 1, run.path.stat().st_ino
+    me, inode = psutil.Process(), run.path.stat().st_ino
     job = Job(number, time.time(), str(run.path), inode, socket.gethostname(), me.pid, _since_boot(me))
     if not files.create(file(run, number), json.dumps(asdict(job) | about)):
         raise _already_live(run, read(run, number))

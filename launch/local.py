@@ -1,76 +1,81 @@
-"""`launcher=local`: the same agents as on a cluster, as children of this process."""
+"""`launcher=local`: the same agents as on a cluster, as children of this process, which stands in for the scheduler."""
 
+import itertools
 import signal
 import subprocess
 import time
 from contextlib import suppress
 
-from launch import jobs, journal, processes, status
+import psutil
+
+from launch import exclusions, jobs, journal, processes, status
 from launch.display import Display
 from trainer import files
 from trainer.config import Config
 from trainer.folder import RunFolder
 from trainer.wire import background
 
-_LINGER_SECONDS = 3  # for the others to end by themselves, once one agent has been killed
 interrupted = 0
 
 
-def run(folder: RunFolder, config: Config, job: jobs.Job) -> int:
-    agents: list[subprocess.Popen[bytes]] = []
+def run(folder: RunFolder, config: Config, job: jobs.Job, display: Display) -> None:
+    agents: dict[str, subprocess.Popen[bytes]] = {}
 
     def interrupt(number: int, _: object) -> None:
         global interrupted
-        interrupted += number == signal.SIGINT or not interrupted
-        for agent in agents:
+        if number != signal.SIGUSR2:
+            interrupted += number == signal.SIGINT or not interrupted
+        for agent in list(agents.values()):
             agent.send_signal(number if interrupted < 2 else signal.SIGKILL)
 
     for number in processes.STOP_SIGNALS:
         signal.signal(number, interrupt)
-    with Display(folder, config) as display:
-        best_step, fruitless = -1, 0
-        while fruitless <= config.recovery.max_restarts and not interrupted:
-            agents[:] = [_spawn(folder, job, f"{best_step + 1}-{fruitless}", i) for i in range(config.launcher.nodes)]
-            lost = _wait(agents, display)
-            if not lost or interrupted:
-                break
-            # A killed agent is a lost node. All start again, and find their way back from the local tier.
-            state = files.read_json(folder.state)
-            step = state.get("best_step", 0)
-            best_step, fruitless = max(step, best_step), 0 if step > best_step else fruitless + 1
-            text = f"{lost}. Restarting the agents."
-            with suppress(OSError):
-                journal.append(folder.events, journal.event("restart", text, cause=lost))
-                status.amend(folder, state="recovering", restarts=state.get("restarts", 0) + 1)
-            display.say(text)
-        if interrupted and status.describe(folder)["state"] not in jobs.ENDED:
-            status.amend(folder, job=job.number, state="stopped", cause="Interrupted before it could save.")
-    return display.summarize()
+    best_step, fruitless = -1, 0
+    for round_ in itertools.count():
+        excluded = exclusions.read(exclusions.file_of(folder, config))
+        names = (name for name in map("node{}".format, itertools.count()) if name not in excluded)
+        agents.clear()
+        for index, name in enumerate(itertools.islice(names, config.launcher.nodes + config.launcher.spares)):
+            agents[name] = _spawn(folder, job, round_, name, index)
+        killed = _wait(agents, display)
+        state = files.read_json(folder.state)
+        said = state["state"] if state.get("job") == job.number else None
+        if said in jobs.ENDED or interrupted or not (killed or said == "queued"):
+            break
+        step = state.get("best_step", 0)
+        best_step, fruitless = max(step, best_step), 0 if step > best_step else fruitless + 1
+        if fruitless > config.recovery.max_restarts:
+            break
+        with suppress(OSError):
+            if said != "queued":
+                display.say(text := f"{killed}. Starting a new set of agents.")
+                journal.append(folder.events, journal.event("new_job", text, cause=killed))
+            status.amend(folder, job=job.number, state="recovering", workers=[])
+    if interrupted and said not in jobs.ENDED:
+        status.amend(folder, job=job.number, state="stopped", cause="Interrupted before it could save.")
 
 
-def _spawn(folder: RunFolder, job: jobs.Job, round_: str, index: int) -> "subprocess.Popen[bytes]":
-    args = ("--job", str(job.number), "--job-id", round_, "--name", f"node{index}", "--index", str(index))
+def _spawn(folder: RunFolder, job: jobs.Job, round_: int, name: str, index: int) -> "subprocess.Popen[bytes]":
+    args = ("--job", str(job.number), "--job-id", str(round_), "--name", name, "--index", str(index))
     return processes.spawn(
         folder, "agent", str(folder.path), *args, env={}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
 
 
-def _wait(agents: "list[subprocess.Popen[bytes]]", display: Display) -> str | None:
-    """Returns which agent was killed, if one was."""
-    relays = [background(display.relay, agent.stdout) for agent in agents]
-    lost, deadline = None, None
-    while any(agent.poll() is None for agent in agents):
+def _wait(agents: "dict[str, subprocess.Popen[bytes]]", display: Display) -> str | None:
+    """Until all have ended, but for any that the others left behind frozen. Returns which was killed, if one was."""
+    relays = [background(display.relay, agent.stdout) for agent in agents.values()]
+    while live := [agent for agent in agents.values() if agent.poll() is None]:
+        if len(live) < len(agents) and all(psutil.Process(a.pid).status() == psutil.STATUS_STOPPED for a in live):
+            break
         time.sleep(0.05)
         display.refresh()
-        if deadline is None and any(agent.poll() for agent in agents):
-            deadline = time.monotonic() + _LINGER_SECONDS
-        if deadline and time.monotonic() > deadline:
-            break
-    for index, agent in enumerate(agents):
-        if (agent.poll() or 0) < 0:
-            lost = lost or f"The agent of node{index} {processes.describe_exit(agent.returncode)}"
+    for agent in agents.values():
         agent.kill()
         agent.wait()
     for relay in relays:
         relay.join(5)  # a pipe closes when the last process under that agent is gone
-    return lost
+    deaths = (
+        f"The agent of {n} {processes.describe_exit(a.returncode)}" for n, a in agents.items() if a.returncode < 0
+    )
+    return next(deaths, None)

@@ -8,9 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from launch import checks, processes
-from launch.node import host
-from trainer.config import Config, Data, Resolved
+from launch import checks, exclusions, processes
+from launch.node import health
+from trainer.config import Config, Data
 from trainer.data import prepare, samples, sources, tokenizer
 from trainer.data.tokens import Tokens
 from trainer.errors import UserError
@@ -20,9 +20,7 @@ _DEFAULT_STEPS = 200
 
 def resolve(config: Config, reread_data: bool = True) -> Config:
     """Unless `reread_data`, the data that the config was frozen with is used if the cache still has it."""
-    checks.sizes(config)
-    config = _absolute(config)
-    procs = _procs_per_node(config)
+    config = without_data(config)
     cache = Path(config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "keepstep"))
     data, val = config.resolved.data, config.resolved.val_data
     if reread_data or not all((cache / name).exists() for name in (data, val or data)):
@@ -30,7 +28,7 @@ def resolve(config: Config, reread_data: bool = True) -> Config:
         fork = multiprocessing.get_context("fork")
         with ProcessPoolExecutor(1, fork, processes.die_with, (os.getpid(),)) as child:
             data, val = child.submit(_prepare, config.data, cache).result()
-    config = replace(config, resolved=Resolved(str(cache), data, val, procs))
+    config = replace(config, resolved=replace(config.resolved, cache_dir=str(cache), data=data, val_data=val))
     checks.enough_data(config)
 
     model, vocab = config.model, Tokens(cache / data).vocab_size
@@ -40,12 +38,24 @@ def resolve(config: Config, reread_data: bool = True) -> Config:
             f"which has {vocab} tokens. Give the model's own tokenizer, or model.vocab_size={vocab}."
         )
     steps, warmup = _steps(config), config.optim.warmup_steps
+    if warmup and warmup > steps:
+        print(f"Warning: the run's {steps} steps end within optim.warmup_steps={warmup}.", file=sys.stderr)
     return replace(
         config,
         model=replace(model, n_kv_heads=model.kv_heads, ffn_dim=model.ffn, vocab_size=model.vocab_size or vocab),
         train=replace(config.train, steps=steps, tokens=None, epochs=None),
         optim=replace(config.optim, warmup_steps=min(2000, steps // 10) if warmup is None else warmup),
     )
+
+
+def without_data(config: Config) -> Config:
+    checks.sizes(config)
+    checks.job(config.launcher)
+    config = _absolute(config)
+    listed = config.launcher.exclusions or (None if config.launcher.kind == "local" else str(exclusions.default_file()))
+    if listed:
+        exclusions.read(Path(listed))
+    return replace(config, resolved=replace(config.resolved, procs_per_node=_procs_per_node(config), exclusions=listed))
 
 
 def _absolute(config: Config) -> Config:
@@ -60,6 +70,7 @@ def _absolute(config: Config) -> Config:
         config,
         run=replace(run, dir=full(run.dir), init_from=full(run.init_from)),
         data=replace(data, tokenizer=str(full(data.tokenizer))) if is_folder else data,
+        launcher=replace(config.launcher, exclusions=full(config.launcher.exclusions)),
         checkpoint=replace(config.checkpoint, local=replace(local, dir=scratch)),
     )
 
@@ -67,9 +78,9 @@ def _absolute(config: Config) -> Config:
 def _procs_per_node(config: Config) -> int:
     launcher, device = config.launcher, config.train.device
     here = launcher.kind == "local"
-    gpus = 0 if device == "cpu" else host.count_gpus() // launcher.nodes if here else launcher.gpus
+    gpus = 0 if device == "cpu" else len(health.gpus()) // (launcher.nodes + launcher.spares) if here else launcher.gpus
     procs = launcher.procs_per_node or gpus or 1
-    if procs > gpus and (gpus or (here and (device == "cuda" or (device == "auto" and host.count_gpus())))):
+    if procs > gpus and (gpus or (here and (device == "cuda" or (device == "auto" and health.gpus())))):
         raise UserError(
             f"Each node has {gpus} GPUs for {procs} workers. "
             "Lower launcher.procs_per_node or launcher.nodes, or set train.device=cpu."

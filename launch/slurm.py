@@ -7,19 +7,23 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import submitit
 
-from launch import jobs, processes
-from trainer import units
+from launch import exclusions, jobs, processes, scheduler
+from trainer import files, units
 from trainer.config import Config, Launcher
 from trainer.errors import UserError
 from trainer.folder import RunFolder
 
 _CPUS_PER_GPU = 4
-_OURS = {"nodes": "launcher.nodes", "ntasks": "launcher.procs_per_node", "ntasks-per-node": "launcher.procs_per_node"}
+_OURS = {
+    "nodes": "launcher.nodes and launcher.spares",
+    "ntasks": "launcher.procs_per_node",
+    "ntasks-per-node": "launcher.procs_per_node",
+}
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -48,12 +52,24 @@ def check(run: RunFolder, config: Config) -> None:
         raise UserError(f"keepstep sets --{option} itself, to run one agent on each node. Use {_OURS[option]}.")
 
 
+def placement(run: RunFolder, config: Config, avoid: Sequence[str]) -> tuple[int, list[str]]:
+    """How many nodes to ask for, and which not. Spares that the partition can no longer give are done without."""
+    launcher, entries = config.launcher, exclusions.read(exclusions.file_of(run, config))
+    wanted = launcher.nodes + launcher.spares
+    if not (entries or avoid):
+        return wanted, []
+    pool = scheduler.partition_nodes(launcher.partition)  # sbatch refuses names that it does not know
+    off = exclusions.capped(entries, avoid, pool, launcher.nodes)
+    left = sum(pool.values()) - sum(pool[node] for node in off)
+    return max(launcher.nodes, min(wanted, left)) if off else wanted, off
+
+
 def script(run: RunFolder, config: Config, job: int) -> str:
-    return _executor(run, config)._make_submission_file_text(_command(run, config, job), "")
+    return _executor(run, config, ())._make_submission_file_text(_command(run, config, job), "")
 
 
-def submit(run: RunFolder, config: Config, job: jobs.Job) -> str:
-    executor, site = _executor(run, config), os.environ.get("SLURM_CONF")
+def submit(run: RunFolder, config: Config, job: jobs.Job, avoid: Sequence[str] = ()) -> str:
+    executor, site = _executor(run, config, avoid), os.environ.get("SLURM_CONF")
     # Inside a job, its SLURM_* variables would leak into the new one.
     clean = submitit.helpers.clean_env() if "SLURM_JOB_ID" in os.environ else contextlib.nullcontext()
     try:
@@ -70,13 +86,15 @@ def submit(run: RunFolder, config: Config, job: jobs.Job) -> str:
 
 
 def _command(run: RunFolder, config: Config, job: int) -> str:
-    args = ("agent", str(run.path), "--job", str(job))
-    return shlex.join(processes.command(run, *args, python=config.launcher.python))
+    """If srun ends and the agents have not ended the run, the script's last command hands it on."""
+    agent = shlex.join(processes.command(run, "agent", str(run.path), "--job", str(job), python=config.launcher.python))
+    return f"{agent} || {agent} --after $?"
 
 
-def _executor(run: RunFolder, config: Config) -> _Executor:
+def _executor(run: RunFolder, config: Config, avoid: Sequence[str]) -> _Executor:
     launcher, procs = config.launcher, config.resolved.procs_per_node
     seconds = units.seconds(launcher.time)
+    nodes, excluded = placement(run, config, avoid)
     cpus = launcher.cpus_per_node or procs * (_CPUS_PER_GPU if launcher.gpus else 1)
     options = {
         "job-name": run.path.name,
@@ -90,22 +108,28 @@ def _executor(run: RunFolder, config: Config) -> _Executor:
         "mail-user": launcher.mail_user,
         "mail-type": launcher.mail_type or (launcher.mail_user and "END,FAIL"),
         "output": str(run.logs / "job-%j.log"),
+        "no-kill": True,  # the job outlives a node
+        "requeue": "no-requeue" not in _named(launcher.sbatch),  # and, through SLURM, all of them
     } | _named(launcher.sbatch)
+    options["exclude"] = ",".join(map(str, filter(None, (options.get("exclude"), *excluded)))) or None
     # srun does not inherit --cpus-per-task in SLURM 22.05.
     srun = {"cpus-per-task": options["cpus-per-task"], "output": str(run.logs / "job-%j-%N.log")}
+    srun |= {"open-mode": "append", "no-kill": True, "kill-on-bad-exit": 0, "wait": 0}
+    # The leader keeps its own deadline. SLURM's warning may come a minute early, which a short job cannot spare.
+    lead = scheduler.lead_time(launcher, state) if (state := files.read_json(run.state)).get("copy_seconds") else 30
     executor = _Executor(run.logs)
     executor.update_parameters(
-        nodes=launcher.nodes,
+        nodes=nodes,
         ntasks_per_node=1,
         time=math.ceil(seconds / 60),
-        signal_delay_s=int(min(300, seconds / 4)),
+        signal_delay_s=int(min(lead, seconds / 2)) if seconds > 600 else 0,
         wckey=None,
         stderr_to_stdout=True,
         setup=[*launcher.setup, *(f"export {name}={shlex.quote(value)}" for name, value in launcher.env.items())],
         additional_parameters={name.replace("-", "_"): value for name, value in _given(options).items()},
         srun_args=[
             f"--{name}" if value is True else f"--{name}={value}"
-            for name, value in _given(srun | {"open-mode": "append"} | _named(launcher.srun)).items()
+            for name, value in _given(srun | _named(launcher.srun)).items()
         ],
     )
     return executor

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launch import checkpoints, checks, code, compose, identity, jobs, journal, local, slurm
+from launch.display import Display
 from launch.resolve import resolve
 from trainer import files
 from trainer.checkpoint import manifest, reader, shared
@@ -57,10 +58,10 @@ def resume(folder: RunFolder, overrides: list[str], update_code: bool) -> int:
             f"The data is not what this run has trained on:\n{identity.show(changes)}\n"
             "Give the original with data.path=FILE, or name this file there to go on with it."
         )
-    line = shared.current(shared.scan(folder.checkpoints, folder.id))
-    if line and config.steps < line[-1][1].step:
+    reached = max((row["step"] for row in journal.tail(folder.metrics)[-1:]), default=0)
+    if config.steps < reached:
         raise UserError(
-            f"train.steps={config.steps}, but the run is at step {line[-1][1].step}. "
+            f"train.steps={config.steps}, but the run is at step {reached}. "
             "To go back, branch from an earlier checkpoint with run.init_from."
         )
     return _launch(_planned(folder, config, changes, update_code=update_code), thorough=True)
@@ -79,6 +80,8 @@ def _plan_run(config: Config, member: str | None) -> Launch:
         if not config.launcher.dry_run:
             jobs.refuse_if_live(folder)
         return _planned(folder, config, {})
+    if folder.path.is_file():
+        raise UserError(f"run.dir={folder.path} is a file. Name a new folder.")
     if folder.path.exists():
         ours = _RESUMABLE_LITTER if folder.marker.exists() else set()
         if any(name not in ours and not name.startswith(".") for name in os.listdir(folder.path)):
@@ -86,7 +89,7 @@ def _plan_run(config: Config, member: str | None) -> Launch:
     checks.even_batch(config)
     parent = checkpoints.to_branch_from(Path(config.run.init_from)) if config.run.init_from else None
     if parent:
-        checks.same_shape(config, manifest.read(parent))
+        checks.same_model(config, parent, manifest.read(parent))
     return _planned(folder, config, {}, parent)
 
 
@@ -110,19 +113,32 @@ def _launch(launch: Launch, thorough: bool) -> int:
         return 0
     if folder.exists() and _finished(folder, config, thorough):
         print(f"{folder.path} is finished, at step {config.steps}. To train on: keepstep resume RUN train.steps=N")
+        if launch.changes or launch.update_code:
+            _say("Nothing was changed.")
         return 0
     folder.make()
     job = jobs.claim(folder)
+    before = folder.config() if folder.exists() else None
     _freeze(launch)
     if problem := checks.uneven_batch(config):
         _say(f"Note: {problem}. The shares are padded at zero weight, so each step keeps its samples.")
     if config.launcher.kind == "local":
-        return local.run(folder, config, job)
+        with Display(folder, config) as display:
+            local.run(folder, config, job, display)
+        return display.summarize()
     if config.launcher.kind == "manual":
         print(f"{folder.path} is ready. Start this once on each node:\n  keepstep agent {_quoted(folder)}")
         jobs.file(folder, job.number).unlink()
         return 0
-    job_id, where = slurm.submit(folder, config, job), _quoted(folder)
+    try:
+        job_id, where = slurm.submit(folder, config, job), _quoted(folder)
+    except UserError:
+        jobs.file(folder, job.number).unlink()
+        if before:
+            _freeze(Launch(folder, before, identity.changes(config, before)))
+        else:
+            folder.config_file.unlink()  # what is left is no run, and a later launch may take it over
+        raise
     print(f"Submitted job {job_id} for {folder.path}")
     print(f"  keepstep status {where} --watch\n  keepstep logs {where} --follow\n  keepstep stop {where}")
     return 0

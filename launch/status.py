@@ -4,10 +4,11 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from launch import jobs, journal
+from launch import exclusions, jobs, journal
 from trainer import files
 from trainer.errors import UserError
 from trainer.folder import RunFolder
@@ -15,8 +16,7 @@ from trainer.wire import Message
 
 
 def describe(run: RunFolder, job_is_over: bool = False) -> Message:
-    job = jobs.latest(run)
-    live = job is not None and not job_is_over and jobs.is_live(run, job)
+    live, job, config = not job_is_over and jobs.live(run), jobs.latest(run), run.config()
     record = files.read_json(run.state)  # after that look, so a job that ends in between is not taken for dead
     state, cause = record.get("state"), record.get("cause")
     ours = job is not None and record.get("job") == job.number
@@ -25,6 +25,8 @@ def describe(run: RunFolder, job_is_over: bool = False) -> Message:
     elif not live and not (ours and state in jobs.ENDED):
         if jobs.file(run, job.number, "stop").exists():
             state, cause = "stopped", "Stopped before it could train or save."
+        elif job.kind == "slurm" and jobs.slurm_state(job, over=True) == "CANCELLED":
+            state, cause = "stopped", "The job was cancelled before it could train or save."
         else:
             state, cause = (
                 "failed",
@@ -42,14 +44,14 @@ def describe(run: RunFolder, job_is_over: bool = False) -> Message:
         "cause": cause,
         "traceback": record.get("traceback") if ours and state == "failed" else None,
         "step": last.get("step", 0),
-        "steps": run.config().steps,
+        "steps": config.steps,
         "loss": last.get("loss"),
         "val_loss": next((row["val_loss"] for row in reversed(rows) if "val_loss" in row), None),
         "tokens_per_s": _speed(rows[-20:]),
         "restarts": record.get("restarts", 0),
         "job_id": job.id if job else None,
         "workers": record["workers"] if state in ("running", "recovering") else [],
-        "excluded_nodes": [],
+        "excluded_nodes": sorted(exclusions.read(exclusions.file_of(run, config))),
         "checkpoints": {t: s for t, s in record.get("checkpoints", {}).items() if t == "shared" or live},
         "goodput": seconds["useful"] / wall if wall else 0.0,
         "seconds": seconds,
@@ -73,6 +75,7 @@ def show(about: Message) -> str:
         "goodput": about["step"] and f"{about['goodput']:.0%}",
         "restarts": str(about["restarts"]),
         "workers": nodes and f"{len(about['workers'])} on {', '.join(nodes[:8])}{', ...' * (len(nodes) > 8)}",
+        "excluded": ", ".join(about["excluded_nodes"]),
         "saved": ", ".join(f"step {step:,} ({tier})" for tier, step in about["checkpoints"].items()),
     }
     text = "\n".join(f"{label:<12}{value}" for label, value in lines.items() if value)
@@ -113,6 +116,10 @@ def _table(root: Path, abouts: list[Message]) -> str:
     for about in abouts:
         name, loss = about["run"].removeprefix(f"{root}/"), f"{about['loss']:.4f}" if about["loss"] else "-"
         rows.append((name, about["state"], f"{about['step']}/{about['steps']}", loss, str(about["restarts"])))
+    return table(rows)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -124,13 +131,13 @@ def amend(run: RunFolder, **fields: Any) -> None:
 
 
 def stop(run: RunFolder) -> int:
-    job = jobs.latest(run)
-    if not job or not jobs.is_live(run, job):
+    if not jobs.live(run):
         print(f"{run.path} is not running: it is {describe(run)['state']}.")
         return 0
-    jobs.file(run, job.number, "stop").touch()
     print("Waiting for the run to save and stop ...", flush=True)
-    while jobs.is_live(run, job := jobs.read(run, job.number)):
+    first = jobs.numbers(run)[-1]
+    while jobs.live(run) and (job := jobs.latest(run)) and (job.number == first or job.follows_step is not None):
+        jobs.file(run, job.number, "stop").touch()
         if job.kind == "slurm":
             subprocess.run(["scancel", "--quiet", "--state=PENDING", str(job.id)], check=False)
         time.sleep(1 if job.kind == "slurm" else 0.1)

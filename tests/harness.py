@@ -34,6 +34,7 @@ SMALL = (
     f"train.steps={STEPS}",
     "train.device=cpu",
     "eval.every=10",
+    "recovery.hang_timeout=1h",  # tests hold the workers at a step
 )
 
 # Workers wait after the step that the file `gate` names, until it names a later one or they are to stop.
@@ -61,11 +62,11 @@ def keepstep(*args, code=0, **options):
     return done.stdout
 
 
-def wait_for(condition, seconds=180, explain=lambda: ""):
+def wait_for(condition, seconds=180, explain=str, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still waiting\n{explain()}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -193,6 +194,13 @@ class Run:
 
     def events(self, kind):
         return [event for event in _jsonl(self.folder.events) if event["kind"] == kind]
+
+    def restarts(self):
+        return [(event["failure"], *event["nodes"]) for event in self.events("restart")]
+
+    def leader(self):
+        seats = sorted(self.folder.jobs.glob("*.leader"), key=lambda path: path.stat().st_mtime)
+        return json.loads(seats[-1].read_text())["node"]
 
     def resumes(self):
         return [(event["step"], event["tier"]) for event in self.events("resume")]

@@ -22,6 +22,7 @@ Name = Annotated[str, must("letters, digits, _, . and -", re.compile(r"\w[\w.-]*
 Variable = Annotated[str, must("a variable's name", re.compile(r"[A-Za-z_]\w*", re.ASCII).fullmatch)]
 Gpus = Annotated[str, must("a count, as in 8 or h100:8", re.compile(r"([\w.-]+:)?\d+").fullmatch)]
 Duration = Annotated[str, units.seconds]
+Timeout = Annotated[str, lambda text: text == "auto" or units.seconds(text)]
 Size = Annotated[str, units.size]
 Cadence = Annotated[int | str, units.every]
 
@@ -154,6 +155,9 @@ class Checkpoint:
 class Launcher:
     kind: Literal["local", "slurm", "manual"] = "local"
     nodes: Count = 1
+    spares: Natural = 0
+    min_nodes: Count | None = None
+    exclusions: Line | None = None
     procs_per_node: Count | None = None
     interface: Line | None = None
     env: dict[Variable, str] = field(default_factory=dict)
@@ -162,6 +166,7 @@ class Launcher:
     qos: Line | None = None
     constraint: Line | None = None
     time: Duration = "4h"
+    lead_time: Timeout = "auto"
     gpus_per_node: Gpus | None = None
     cpus_per_node: Count | None = None
     mem: Size | None = None
@@ -181,6 +186,15 @@ class Launcher:
 @dataclass(frozen=True)
 class Recovery:
     max_restarts: Natural = 10
+    hang_timeout: Timeout = "auto"
+    node_timeout: Timeout = "auto"
+    exclude_for: Duration = "1d"
+    slow_factor: Annotated[float, must("above 1", lambda v: v > 1)] = 1.3
+    slow_after: Duration = "3m"
+    spike: NonNegative = 1.0
+    skip_spikes: bool = False
+    max_skipped_batches: Natural = 10
+    on_event: list[Line] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -191,6 +205,8 @@ class Resolved:
     data: str = ""  # fingerprints of contents and tokenizer
     val_data: str | None = None
     procs_per_node: int = 1
+    exclusions: str | None = None  # the file; None: one in the run folder
+    check_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -205,7 +221,7 @@ class Config:
     precision: Precision = Precision()
     checkpoint: Checkpoint = Checkpoint()
     launcher: Launcher = field(default_factory=Launcher)
-    recovery: Recovery = Recovery()
+    recovery: Recovery = field(default_factory=Recovery)
     resolved: Resolved = Resolved()
 
     @property
@@ -216,6 +232,11 @@ class Config:
     @property
     def ranks(self) -> int:
         return self.launcher.nodes * self.resolved.procs_per_node
+
+    @property
+    def node_timeout(self) -> float:
+        given = self.recovery.node_timeout
+        return 10 + self.launcher.nodes / 100 if given == "auto" else units.seconds(given)
 
 
 # Prefixes of the keys that decide which samples a run sees in what order, and of all that decide its result.

@@ -8,6 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trainer.errors import UserError
+
+
+class Unreadable(UserError, ValueError):
+    pass
+
 
 def sync(path: Path) -> None:
     """Makes a file's bytes, or a folder's names, durable."""
@@ -52,3 +58,5 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return {}
+    except (ValueError, TypeError):
+        raise Unreadable(f"{path} is damaged. Put back a good copy, or delete it.") from None

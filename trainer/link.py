@@ -1,16 +1,24 @@
 """A worker's connection to its node's agent."""
 
 import queue
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 from trainer.wire import Channel, Message, background
+
+Phase = Literal["start-up", "compile", "step", "evaluation", "saving"]
+_MARK_SECONDS = 0.2  # between two reports of one phase, at least
 
 
 class Link:
     def __init__(self, channel: Channel) -> None:
         self.send = channel.send
         self.stopping = False  # only a flag: the ranks agree on it at the end of a step
+        self.signal: str | None = None
+        self.speaks_for_all = False  # rank 0: when any rank is stuck, so is it
+        self.locate: Callable[[], list[int]] = list
+        self._marks, self._marked = 0, ("", 0.0)
         self._boxes = {kind: queue.SimpleQueue[Message]() for kind in ("start", "store", "source", "slots", "settled")}
         background(self._listen, channel)
 
@@ -24,6 +32,14 @@ class Link:
         self.send(f"need_{kind}", **fields)
         return self.receive(kind)
 
+    def mark(self, phase: Phase) -> None:
+        """Progress. All ranks pass the same marks, so one that has passed fewer is behind."""
+        self._marks += 1
+        now = time.monotonic()
+        if self.speaks_for_all and (phase != self._marked[0] or now - self._marked[1] > _MARK_SECONDS):
+            self._marked = phase, now
+            self.send("phase", phase=phase)
+
     def settled(self) -> Iterator[Message]:
         """News of saves that have been committed, or have failed."""
         box = self._boxes["settled"]
@@ -34,5 +50,7 @@ class Link:
         for message in channel:
             if message["kind"] == "stop":
                 self.stopping = True
+            elif message["kind"] == "where":
+                self.send("position", position=[self._marks, *self.locate()])
             else:
                 self._boxes[message["kind"]].put(message)

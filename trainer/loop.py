@@ -1,6 +1,5 @@
 """The training loop."""
 
-import math
 import time
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from trainer.checkpoint.saver import Saver
 from trainer.config import Config
 from trainer.data.batches import Batches
+from trainer.guard import Guard
 from trainer.link import Link
 from trainer.parallel.engine import Engine
 from trainer.parallel.world import World
@@ -15,30 +15,36 @@ from trainer.progress import Progress
 from trainer.schedule import learning_rate
 
 
-def train(config: Config, engine: Engine, world: World, saver: Saver, link: Link, progress: Progress) -> Progress:
+def train(
+    config: Config, engine: Engine, world: World, saver: Saver, guard: Guard, link: Link, progress: Progress
+) -> Progress:
     """Steps until the run's end, or until any rank is told to stop. The caller saves the last step."""
     data = Batches(config, world)
-    batches = data.training(progress.samples)
+    batches = data.training(progress.samples, guard.skipped)
+    link.mark("compile")
     began = time.perf_counter()
     while progress.step < config.steps:
-        batch, progress = next(batches), progress.after_step(config.train.global_batch)
+        batch = next(batches)
+        progress = progress.after_step(batch.samples.stop)
         step, lr = progress.step, learning_rate(config.optim, progress.step, config.steps)
+        guard.retry_if_suspect(step, batch, data)
         loss_sum = engine.backward(batch)
         saver.join()
         norm = engine.update(lr) * (world.rank == 0)
         loss, grad_norm, *tally, stop = world.add_up(loss_sum, norm, saver.vote(step), [link.stopping])
-        if not math.isfinite(loss + grad_norm):
-            raise FloatingPointError(f"The loss or gradient of step {step} is not finite. Try a lower optim.lr.")
+        guard.check(step, batch, loss_sum, loss / batch.tokens, grad_norm)
 
         seconds = time.perf_counter() - began
         row = {"loss": loss / batch.tokens, "grad_norm": grad_norm, "lr": lr}
         row |= {"tokens_per_s": batch.tokens / seconds, "seconds": seconds, "samples": progress.samples}
         if step == config.steps or (config.eval.every and step % config.eval.every == 0):
+            link.mark("evaluation")
             row |= evaluate(engine, data, world)
         if world.rank == 0:
             link.send("row", step=step, time=time.time(), row=row)  # before the snapshot, so no row is lost
         if stop or step == config.steps:
             break
+        link.mark("step")
         began = time.perf_counter()
         saver.after_step(progress, tally)
     return progress

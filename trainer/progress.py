@@ -6,8 +6,8 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Progress:
     step: int = 0
-    samples: int = 0  # taken from the data
+    samples: int = 0  # taken from the data, or skipped
     updates: int = 0  # Adam's step count, which a branch carries over
 
-    def after_step(self, global_batch: int) -> "Progress":
-        return Progress(self.step + 1, self.samples + global_batch, self.updates + 1)
+    def after_step(self, samples: int) -> "Progress":
+        return Progress(self.step + 1, samples, self.updates + 1)

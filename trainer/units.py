@@ -48,6 +48,11 @@ def every(value: int | str) -> Every:
         raise ValueError("must be a number of steps, a duration such as 90s or 15m, auto or never") from None
 
 
+def show_seconds(count: float) -> str:
+    unit = next((unit for unit in ("d", "h", "min") if count >= 2 * _SECONDS[unit]), "s")
+    return f"{count / _SECONDS[unit]:.0f} {unit}"
+
+
 def show_size(count: float) -> str:
     power = max(0, min(4, (int(count).bit_length() - 1) // 10))
     return f"{count / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

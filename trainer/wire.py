@@ -5,6 +5,7 @@ import json
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -29,7 +30,7 @@ class Channel:
             return
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.settimeout(_HANDSHAKE_SECONDS)
+            sock.settimeout(sock.gettimeout() or _HANDSHAKE_SECONDS)
             sock.sendall(mine := secrets.token_bytes(16))
             theirs = bytes(self.receive_bytes(16))
             if theirs == mine:
@@ -44,8 +45,20 @@ class Channel:
             raise
 
     @classmethod
-    def connect(cls, address: Address, secret: bytes) -> "Channel":
-        return cls(socket.create_connection((address[0], address[1]), _HANDSHAKE_SECONDS), secret)
+    def connect(cls, address: Address, secret: bytes, seconds: float = _HANDSHAKE_SECONDS) -> "Channel":
+        return cls(socket.create_connection((address[0], address[1]), seconds), secret)
+
+    def keep_alive(self, seconds: float) -> None:
+        """For both ends. A thread that does nothing else sends heartbeats, and that much silence ends the channel."""
+        self.socket.settimeout(seconds)
+
+        def beat() -> None:
+            with suppress(OSError):
+                while True:
+                    self.send("beat")
+                    time.sleep(seconds / 10)
+
+        background(beat)
 
     def send(self, kind: str, /, **fields: Any) -> None:
         body = json.dumps({**fields, "kind": kind}).encode()
@@ -81,10 +94,16 @@ class Channel:
                 message = self.receive()
             except OSError:
                 return
-            yield message
+            if message["kind"] != "beat":
+                yield message
 
     def close(self) -> None:
         self.socket.close()
+
+    def hang_up(self) -> None:
+        """Ends the channel for its reader too, which `close` does not."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def _checked(self, count: int) -> bytes:
         data = bytes(self.receive_bytes(count + _TAG))

@@ -4,14 +4,16 @@ import faulthandler
 import os
 import signal
 import traceback
+from functools import partial
 
 import torch
 import torch._dynamo  # the optimizer imports it on first use; here, the fork server pays for it once
 
-from trainer import loop
+from trainer import loop, selftest
 from trainer.checkpoint.saver import Saver
 from trainer.errors import Damage
 from trainer.folder import RunFolder
+from trainer.guard import Anomaly, Guard
 from trainer.link import Link
 from trainer.parallel import world as worlds
 from trainer.parallel.native import NativeEngine
@@ -23,11 +25,21 @@ def main(channel: Channel) -> None:
     """Waits to be killed when it is done, or has failed: were it to exit, the errors of the ranks that
     it leaves behind could pass for the cause."""
     link = Link(channel)
+
+    def warned(number: int, _: object) -> None:
+        link.signal, link.stopping = signal.Signals(number).name, True
+
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
-        signal.signal(number, lambda *_: setattr(link, "stopping", True))
+        signal.signal(number, warned)
+    faulthandler.register(signal.SIGRTMIN)  # the agent asks for stacks. NCCL may take SIGUSR1.
     try:
         link.send("ready")
-        link.send("done", step=_work(link, link.receive("start")))
+        result = _work(link, link.receive("start"))
+        if link.signal:
+            link.send("signal", name=link.signal)
+        link.send("done", **result)
+    except Anomaly:
+        pass
     except Damage as damage:
         link.send("damaged", cause=str(damage))
     except Exception as error:
@@ -38,8 +50,9 @@ def main(channel: Channel) -> None:
         signal.pause()
 
 
-def _work(link: Link, start: Message) -> int:
+def _work(link: Link, start: Message) -> Message:
     run, rank, size = RunFolder(start["folder"]), start["rank"], start["ranks"]
+    link.speaks_for_all = rank == 0
     log = os.open(run.logs / f"rank-{rank:05d}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -47,15 +60,24 @@ def _work(link: Link, start: Message) -> int:
     config = run.config()
     torch.set_num_threads(start["threads"])
     device = worlds.take_device(config.train.device, start["gpu"], config.train.deterministic)
+    if start["task"] == "product":
+        return selftest.product(device)
     if rank == 0:
         if config.launcher.gpus and device.type != "cuda" and config.train.device == "auto":
             link.event("warning", "The job has GPUs, but torch finds none: training on the CPU.")
+        gpus, workers = torch.cuda.device_count(), config.resolved.procs_per_node
+        if device.type == "cuda" and gpus > workers and config.launcher.kind != "local":
+            link.event("warning", f"A node has {gpus} GPUs, and uses {workers}. See launcher.gpus_per_node.")
         store = worlds.open_store(start["bind"], start["host"], size)
         link.send("store", address=[start["host"], store.port], device=device.type)
+    link.mark("start-up")
     world = worlds.join(store if rank == 0 else link.receive("store")["address"], rank, size, device)
+    if start["task"] == "all_reduce":
+        return selftest.all_reduce(world)
+    link.locate = partial(world.position, run.logs / f"nccl-attempt-{start['attempt']}-rank-{rank:05d}.json")
     engine = NativeEngine(config, world)
     progress = restore(config, run, engine, link, start["resuming"])
-    saver = Saver(config, engine, world, link, start)
-    progress = loop.train(config, engine, world, saver, link, progress)
+    saver, guard = Saver(config, engine, world, link, start), Guard(config, engine, world, link, start)
+    progress = loop.train(config, engine, world, saver, guard, link, progress)
     saver.finish(progress)
-    return progress.step
+    return {"step": progress.step}

@@ -1,127 +1,128 @@
-"""One start of the workers: choose what they load, start them, and follow them to their end."""
+"""One start of the workers: start them, and follow them to their end."""
 
+import math
 import queue
 import time
-from collections.abc import Sequence
 
-from launch.leader.catalog import NEARNESS, Catalog
-from launch.leader.knowledge import Knowledge
-from launch.leader.nodes import NodeLost, Nodes
-from launch.leader.record import Record
+from launch.leader import evidence
+from launch.leader.alarms import Alarms
+from launch.leader.context import Context
+from launch.leader.nodes import ANSWER_SECONDS, NodeLost
 from launch.leader.saves import Saves
+from launch.leader.source import Source
 from launch.recovery import Failure
-from trainer.checkpoint import shared
-from trainer.checkpoint.cadence import TIERS
-from trainer.checkpoint.manifest import Key, Manifest
-from trainer.config import Config
-from trainer.errors import Damage
-from trainer.folder import RunFolder
+from trainer import units
 from trainer.wire import Message
 
 _GRACE_SECONDS = 0.5  # an exception may be the echo of another worker's death, whose news is on its way
+_SHARDED_BYTES = 16  # for each parameter under FSDP: a weight, its gradient and two moments
 
 
 class Attempt:
-    def __init__(
-        self, run: RunFolder, config: Config, number: int, nodes: Nodes, record: Record, known: Knowledge
-    ) -> None:
-        self._run, self._config, self._number = run, config, number
-        self._nodes, self._record, self._known = nodes, record, known
-        self._saves = Saves(run, config.checkpoint.shared, nodes, record, known)
+    def __init__(self, context: Context, alarms: Alarms) -> None:
+        self._context, self._alarms, self._nodes, self._record = context, alarms, context.nodes, context.record
+        self._active, self._per_node = context.known.active, context.config.resolved.procs_per_node
+        self._saves, recovery = Saves(context), context.config.recovery
+        self._stragglers = evidence.Stragglers(recovery.slow_factor, units.seconds(recovery.slow_after), context.ranks)
         self._workers: list[Message] = []
-        self._loaded: list[Message] = []
-        self._device = ""
-        self.step = 0  # the last that is finished
-        self.done = False
+        self._device, self._stopping, self._finished_ranks, self._fewest = "", False, 0, 1
+        self.step = max(0, context.known.best_step)  # the last that is finished
+
+    @property
+    def done(self) -> bool:
+        """The workers have ended at a step that is durable."""
+        return self._finished_ranks == self._context.ranks
 
     def run(self) -> Failure | None:
-        """With no failure and not `done`, the checkpoint was damaged, and the next attempt takes another."""
+        """With no failure and not `done`, a node is lost, the checkpoint was damaged, or another leader has the run."""
         try:
             self._start()
-            return self._follow()
+            failure = self._follow()
+        except NodeLost:
+            failure = None
         finally:
             self._saves.abandon()
-            self._nodes.ask("halt", {node: {} for node in self._known.order})
+            halted = self._nodes.poll("halt", {node: {} for node in self._context.known.roster}, ANSWER_SECONDS)
             for _ in range(self._nodes.inbox.qsize()):  # the workers' last rows
-                if (message := self._nodes.inbox.get())["kind"] in ("row", "event", "stop"):
+                if (message := self._nodes.inbox.get())["kind"] in ("row", "event"):
                     self._note(message)
+        if stuck := tuple(node for node, answer in halted.items() if answer["unkillable"]):
+            return Failure("unfit", self.step, f"A worker on {', '.join(stuck)} outlived SIGKILL", stuck)
+        return failure
 
     def _start(self) -> None:
-        known, per_node = self._known, self._config.resolved.procs_per_node
-        answers = self._nodes.ask("holdings", {node: {} for node in known.order})
-        stored = shared.scan(self._run.checkpoints, self._run.id)
-        line = shared.current(stored)
-        catalog = Catalog({node: answer["holdings"] for node, answer in answers.items()}, line, self._number)
-        self._source = source = self._choose(catalog, stored)
-        self._on_disk = catalog.newest_on_disk(known.damaged.keys())
-        self.step = source.step if source else 0
-        last_shared = max((m.step for _, m in line if m.step <= self.step and m.key not in known.damaged), default=0)
-        steps = {"memory": self.step, "local": self._on_disk[1] if self._on_disk else 0, "shared": last_shared}
-        state, ranks = self._record.state, len(known.order) * per_node
-        start = {
-            "folder": str(self._run.path),
-            "run": self._run.id,
-            "attempt": self._number,
-            "nodes": len(known.order),
-            "ranks": ranks,
-            "slot": source and catalog.slot(source.key),
-            "last_saves": {t: {"step": steps[t], "age": time.monotonic() - known.saved_at[t]} for t in TIERS},
-            "copy_seconds": known.copy_seconds,
+        context, state = self._context, self._record.state
+        self._source = Source(context)
+        self.step = self._source.step
+        start = self._source.for_workers() | {
+            "task": "train",
+            "folder": str(context.run.path),
+            "run": context.run.id,
+            "attempt": context.attempt,
+            "nodes": len(self._active),
+            "ranks": context.ranks,
+            "copy_seconds": state["copy_seconds"],
             "seconds_run": sum(state["seconds"].values()),
             "restarts": state["restarts"],
+            "losses": self._record.losses(self.step),
+            "suspect": context.known.suspect_batch,
+            "skipped": context.known.skipped,
+            "accepted": context.known.accepted,
         }
-        self._catalog, self._peers = catalog, {name: m.replicas for name, m in self._nodes.members.items()}
-        for position, node in enumerate(known.order):
-            self._nodes.tell(node, "start", **start, first_rank=position * per_node, resuming=bool(source))
-        if known.stop_cause:
-            self._nodes.tell_all("stop")
-
-    def _choose(self, catalog: Catalog, stored: Sequence[shared.Stored]) -> Manifest | None:
-        damaged = self._known.damaged
-        source = catalog.newest(damaged.keys())
-        for entry in stored:
-            if entry.problem and (not source or entry.step >= source.step) and (0, entry.step) not in damaged:
-                self._give_up_on((0, entry.step), entry.problem)
-        had = self._record.state["checkpoints"].get("shared")
-        if not source and (damaged or had):
-            found = "; ".join(damaged.values()) or f"step {had} was saved, and {self._run.checkpoints} is now empty"
-            raise Damage(
-                f"No checkpoint of this run is good: {found}. Put back a good one, or start afresh in a new run.dir."
-            )
-        return source
+        for position, node in enumerate(self._active):
+            self._nodes.tell(node, "start", **start, first_rank=position * self._per_node)
 
     def _follow(self) -> Failure | None:
-        error, deadline = None, 0.0
+        given = self._context.config.recovery.hang_timeout
+        self._watchdog = evidence.Watchdog(None if given == "auto" else units.seconds(given), time.monotonic())
+        error, deadline = None, math.inf
+        self._nodes.inbox.put({"kind": "alarm"})  # one may have rung before this attempt
         while not self.done:
             try:
-                message = self._nodes.inbox.get(timeout=max(0, deadline - time.monotonic()) if error else None)
+                message = self._nodes.inbox.get(
+                    timeout=max(0, min(deadline, self._watchdog.deadline) - time.monotonic())
+                )
             except queue.Empty:
-                return error
-            kind, who = message["kind"], f"Rank {message.get('rank')} on {message.get('node')}"
-            if kind == "lost":
-                raise NodeLost(f"the agent on {message['node']} is gone")
-            if kind != "stop" and message["attempt"] != self._number:
-                continue
-            if kind == "died":
-                return Failure("died", self.step, f"{who} {message['cause']}")
-            if kind == "damaged":
-                if not self._source:
-                    raise Damage(f"The checkpoint of run.init_from is damaged: {message['cause']}")
-                self._give_up_on(self._source.key, message["cause"])
+                return error or self._hang()
+            kind, node = message["kind"], message.get("node", "")
+            if kind == "lost" and node in self._context.known.roster:
                 return None
-            if kind == "error" and not error:
-                error = Failure("error", self.step, f"{who} raised {message['cause']}", message["traceback"])
-                deadline = time.monotonic() + _GRACE_SECONDS
-            self._note(message)
+            if kind == "alarm":
+                if self._alarms.superseded:
+                    return None
+                if self._alarms.overdue:
+                    return Failure("paused", self.step, "The job's time ran out before the save was done")
+                self._stop_if_alarmed()
+            elif message.get("attempt") != self._context.attempt:
+                continue
+            elif kind == "damaged":
+                self._source.damaged(message["cause"])
+                return None
+            elif kind == "anomaly":
+                return self._anomaly(message)
+            elif kind in ("died", "error"):
+                cause = f"Rank {message['rank']} on {node} {'raised ' * (kind == 'error')}{message['cause']}"
+                sort = evidence.kind_of(message["cause"], raised=kind == "error")
+                failure = Failure(sort, self.step, cause, (node,) * (sort == "crash"), message.get("traceback", ""))
+                if sort != "unknown":
+                    return failure
+                error, deadline = error or failure, min(deadline, time.monotonic() + _GRACE_SECONDS)
+            else:
+                self._note(message)
         return None
 
     def _note(self, message: Message) -> None:
         match message["kind"]:
             case "row":
                 self.step = message["step"]
-                self._record.step(
-                    {"step": self.step, "attempt": self._number, "time": message["time"], **message["row"]}
-                )
+                about = {"step": self.step, "attempt": self._context.attempt, "time": message["time"]}
+                self._record.step(about | message["row"])
+            case "phase":
+                self._watchdog.mark(message["phase"], time.monotonic())
+            case "pace":
+                slow = self._stragglers.report(message["step"], message["node"], message["seconds"], time.monotonic())
+                for node, ratio in slow.items():
+                    self._alarms.slow(node, f"{node} computes {ratio:.1f} times as long as the others", self._context)
             case "sealed":
                 self._saves.sealed(message)
             case "event":
@@ -132,48 +133,40 @@ class Attempt:
             case "store":
                 self._device = message["device"]
                 self._nodes.tell_all("store", address=message["address"])
-            case "need_source" if self._source:
-                files = self._catalog.source(self._source.key, message["node"], message["rows"], self._peers)
-                self._nodes.tell(message["node"], "source", rank=message["rank"], **files)
+            case "need_source":
+                self._source.answer(message)
             case "loaded":
-                self._loaded.append(message)
-                if len(self._loaded) == len(self._known.order) * self._config.resolved.procs_per_node:
-                    self._announce()
-            case "stop" if not self._known.stop_cause:
-                self._known.stop_cause = message["cause"]
-                self._record.event("stopping", f"Saving and stopping: {message['cause']}.")
-                self._nodes.tell_all("stop")
+                self._source.loaded(message, self._device)
+            case "headroom":
+                config = self._context.config
+                sharded = _SHARDED_BYTES * config.model.parameters * (config.parallel.kind == "fsdp")
+                ranks = sharded / (sharded / self._context.ranks + message["bytes"] + 1)
+                self._fewest = max(self._fewest, math.ceil(ranks / self._per_node))
+                self._record.update(fewest_nodes=self._fewest)
             case "done":
-                self.step, self.done = message["step"], True
+                self.step, self._finished_ranks = message["step"], self._finished_ranks + 1
 
-    def _announce(self) -> None:
-        record, step = self._record, self._source.step if self._source else 0
-        for problem in sorted({problem for message in self._loaded for problem in message["problems"]}):
-            record.event(
-                "checkpoint_damaged", f"Took another copy of step {step}: {problem}.", step=step, cause=problem
-            )
-        about = {"attempt": self._number, "step": step, "ranks": len(self._loaded), "device": self._device}
-        where = f"{len(self._loaded)} {self._device.upper()} rank{'s' * (len(self._loaded) > 1)}"
-        if self._source:
-            far = max((tier for message in self._loaded for tier in message["tiers"]), key=NEARNESS.index)
-            replicas = sorted(message["rank"] for message in self._loaded if "replica" in message["tiers"])
-            tier = "local" if far == "replica" else far
-            note = f" ({len(replicas)} of them from another node's copy)" if replicas else ""
-            text = f"Resumed from step {step}, from the {tier} tier, on {where}{note}."
-            record.event("resume", text, **about, tier=tier, replica_ranks=replicas)
-        else:
-            origin = f"from {self._config.run.init_from}" if self._config.run.init_from else "from fresh weights"
-            again = " again, since no step had been saved" if record.state["best_step"] else ""
-            record.event("start", f"Started {origin} on {where}{again}.", **about)
-        for tier, had in record.state["checkpoints"].items():
-            if had > step:
-                record.event(
-                    "checkpoint_lost", f"Step {had} of the {tier} tier is gone or damaged.", tier=tier, step=had
-                )
-        kept = {tier: min(had, step) for tier, had in record.state["checkpoints"].items()}
-        record.update(state="running", checkpoints=kept)
-        self._nodes.tell_all("prune", through=[self._number, -1], keep=self._on_disk)
+    def _stop_if_alarmed(self) -> None:
+        if not self._stopping and (cause := self._alarms.cause(self._context.known.roster)):
+            self._stopping = True
+            self._record.event("stopping", f"Saving at the end of this step: {cause}.")
+            self._nodes.tell_all("stop")
 
-    def _give_up_on(self, key: Key, cause: str) -> None:
-        self._known.damaged[key] = cause
-        self._record.event("checkpoint_damaged", f"Step {key[1]} is damaged: {cause}.", step=key[1], cause=cause)
+    def _hang(self) -> Failure:
+        answers = self._nodes.ask("diagnose", {node: {} for node in self._active}, ANSWER_SECONDS)
+        positions = {rank: position for answer in answers.values() for rank, position in answer["positions"]}
+        stuck = evidence.stuck_ranks(positions, self._context.ranks)
+        nodes = tuple(dict.fromkeys(self._active[rank // self._per_node] for rank in stuck))
+        who = f"Rank {', '.join(map(str, stuck[:8]))} on {', '.join(nodes[:8])} is stuck" if stuck else "All ranks wait"
+        how = f"no progress for {self._watchdog.allowance:.0f} s in the {self._watchdog.phase} phase"
+        return Failure("hang", self.step, f"{who}: {how} (each rank's stack is in its log)", nodes)
+
+    def _anomaly(self, message: Message) -> Failure:
+        trials = message["trials"]
+        nodes, recurred = evidence.lying_node(trials, self._active, self._per_node), len(trials) > 1
+        cause = f"Step {message['step']} {'spiked' if message['spike'] else 'was not finite'}"
+        if recurred:
+            cause += f" again, on {nodes[0]} alone, whichever samples it had" if nodes else " again, on any node"
+        elif nodes:
+            cause += f", starting on {nodes[0]}"
+        return Failure("anomaly", self.step, cause, nodes, "", message["sample"], message["spike"], recurred)

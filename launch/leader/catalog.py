@@ -1,5 +1,6 @@
 """Which step to resume from, and where each node finds its files. Pure."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
@@ -32,9 +33,15 @@ class Catalog:
         self._whole = {listing.key: listing for listing in merged if listing.whole}
         self._rows: dict[Key, RowIndex] = {}
 
-    def newest(self, unusable: Set[Key]) -> Manifest | None:
-        keys = self._whole.keys() - unusable
+    def newest(self, unusable: Set[Key], before: float = math.inf) -> Manifest | None:
+        keys = [key for key in self._whole.keys() - unusable if key[1] < before]
         return self._whole[max(keys)] if keys else None
+
+    def one_copy(self, key: Key) -> list[tuple[str, Message, Message]]:
+        """For each file of a step that the nodes hold: a node, the file's part of the manifest, and its place."""
+        listing = self._whole[key]
+        found = ((*self._held[key][file.rank][0], file) for file in listing.files)
+        return [(node, replace(listing, files=(file,)).plain(), place) for node, place, file in found]
 
     def newest_on_disk(self, unusable: Set[Key]) -> Key | None:
         """The newest step that the local tier has all files of."""

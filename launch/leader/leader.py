@@ -1,83 +1,252 @@
-"""The leader runs attempts until the run is finished, stopped, or beyond help."""
+"""The leader runs attempts until the run is finished, stopped, handed on, or beyond help.
 
-import json
+It may be the one that is cut off. So after any failure it first claims the next attempt, which takes the votes of
+the last attempt's nodes, and only then writes or blames anything.
+"""
+
 import socket
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from launch import jobs, recovery
+from launch import exclusions, jobs, journal, recovery, succession
+from launch.leader import checkup, claims, muster
+from launch.leader.alarms import Alarms
 from launch.leader.attempt import Attempt
-from launch.leader.knowledge import Knowledge
+from launch.leader.context import Context
+from launch.leader.muster import Outvoted
 from launch.leader.nodes import NodeLost, Nodes
 from launch.leader.record import Record
-from trainer import files
+from launch.leader.saves import Saves
+from launch.leader.source import Source
+from launch.recovery import Failure, Known, Plan
+from trainer import files, units
 from trainer.checkpoint import shared
 from trainer.config import Config
-from trainer.errors import Damage
+from trainer.errors import Damage, UserError
 from trainer.folder import RunFolder
-from trainer.wire import background
 
-_JOIN_SECONDS = 600
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Seat:
+    job: int
+    round: str
+    node: str
+    last_leader: str | None
+
+
+@dataclass(frozen=True)
+class End:
+    state: str
+    cause: str
+    traceback: str = ""
+
+
 class Leader:
-    def __init__(self, run: RunFolder, config: Config, job: int, listener: socket.socket) -> None:
-        self._run, self._config, self._job = run, config, job
-        self._nodes = Nodes(listener, run.secret())
-        self._record = Record(run, job)
+    def __init__(self, run: RunFolder, config: Config, seat: Seat, listener: socket.socket) -> None:
+        self._run, self._config, self._seat = run, config, seat
+        self._nodes = Nodes(config.node_timeout)
+        self._alarms = Alarms(config, jobs.file(run, seat.job, "stop"), self._nodes.inbox)
+        self._nodes.serve(listener, run.secret(), self._alarms.hear)
+        self._blames = config.launcher.kind == "slurm" or config.launcher.nodes + config.launcher.spares > 1
+        self._context: Context | None = None
+        self._gone: list[str] = []  # nodes that have left this round
+        self._after: int | None = None
+        self._lingers = seat.last_leader is not None  # SLURM may keep a job that has lost a node
 
     def lead(self) -> None:
-        background(self._await_stop_request)
-        trace = ""
+        end: End | None
         try:
-            state, cause, trace = self._attempts()
-        except NodeLost as lost:
-            state, cause = "failed", f"A node was lost: {lost}. `keepstep resume` continues the run."
-        except Damage as damage:
-            state, cause = "failed", str(damage)
-        except Exception as error:
-            state, cause, trace = "failed", f"The leader raised {error!r}", traceback.format_exc()
-        with suppress(OSError):
-            shared.fence(self._run.checkpoints, None)
-        self._record.event(state, cause, **({"traceback": trace} if trace else {}))
-        self._record.update(state=state, cause=cause, traceback=trace or None, workers=[])
-        self._persist(self._record.flush)
-        self._nodes.tell_all("end", state=state)
-
-    def _attempts(self) -> tuple[str, str, str]:
-        config, record = self._config, self._record
-        known = Knowledge(self._nodes.gather(config.launcher.nodes, _JOIN_SECONDS))
-        history = recovery.History()
-        while True:
-            attempt = Attempt(self._run, config, self._persist(self._claim), self._nodes, record, known)
-            failure = attempt.run()
-            if attempt.done and attempt.step >= config.steps:
-                return "finished", f"Finished at step {attempt.step}.", ""
-            if attempt.done:
-                return (
-                    "stopped",
-                    f"Stopped at step {attempt.step}: {known.stop_cause or 'a worker got a signal'}.",
-                    "",
+            if self._config.resolved.check_only:
+                checkup.full(
+                    self._run, self._config, self._nodes, *muster.gather(self._config, self._nodes, self._alarms.slurm)
                 )
-            if failure:
-                history, action = recovery.decide(history, failure, config.recovery.max_restarts)
-                if isinstance(action, recovery.GiveUp):
-                    return "failed", action.cause, action.traceback
-                text = f"{failure.cause}. Restarting the workers."
-                record.event("restart", text, step=failure.step, cause=failure.cause, traceback=failure.traceback)
-                record.update(state="recovering", restarts=record.state["restarts"] + 1, workers=[])
+                end = End("finished", "Checked.")
+            else:
+                end = self._attempts()
+        except Outvoted:
+            return self._stand_down()
+        except (Damage, UserError) as error:
+            end = End("failed", str(error))
+        except Exception as error:
+            end = End("failed", f"The leader raised {error!r}", traceback.format_exc())
+        self._finish(end)
 
-    def _claim(self) -> int:
-        number = 1 + max((int(path.stem) for path in self._run.attempts.glob("[0-9]*.json")), default=0)
-        shared.fence(self._run.checkpoints, number)  # first, since it also frees space
-        claim = json.dumps({"job": self._job, "time": time.time(), "nodes": sorted(self._nodes.members)})
-        if not files.create(self._run.attempts / f"{number:04d}.json", claim):
-            raise RuntimeError(f"another job has claimed attempt {number}")
-        return number
+    def _attempts(self) -> End | None:
+        """None if this node has to leave, and another goes on leading."""
+        run, config, seat, alarms = self._run, self._config, self._seat, self._alarms
+        found = seat.last_leader and muster.take_over(run, config, self._nodes, seat.job, seat.round, seat.last_leader)
+        found = found or muster.new_round(run, config, self._nodes, seat.job, alarms.slurm, self._blames)
+        known, failure, self._after = found.known, found.failure, found.after
+        alarms.tolerated |= found.tolerated.keys()
+        step = next((row["step"] for row in journal.tail(run.metrics)[-1:]), 0)
+        while True:
+            voters, plan = known.roster, Plan("restart", "")
+            if lost := tuple(node for node in voters if node not in self._nodes.members):
+                failure, self._lingers = Failure("lost", step, f"Lost contact with {', '.join(lost[:8])}", lost), True
+            if failure:
+                known, plan = recovery.decide(known, failure, self._limits(), time.time())
+            first = self._context is None
+            context = self._claim(known, plan, voters)
+            if failure:
+                self._carry_out(context, failure, plan)
+            if first:
+                alarms.watch(context)
+                for node in (node for node in known.active if found.tolerated.get(node)):
+                    context.record.event("warning", f"Using {node} for want of others, though {found.tolerated[node]}.")
+            if plan.action != "restart":
+                return self._leave(context, plan)
+            self._nodes.admit_only(known.roster)
+            if seat.node not in known.roster:
+                return None
+            attempt = Attempt(context, alarms)
+            failure, step = attempt.run(), attempt.step
+            if attempt.done and step >= config.steps:
+                return End("finished", f"Finished at step {step}.")
+            if attempt.done and not failure and not (failure := alarms.failure(step, known.roster)):
+                return End("stopped", f"Stopped at step {step}: {alarms.stop}.")
+
+    def _limits(self) -> recovery.Limits:
+        launcher, rules = self._config.launcher, self._config.recovery
+        fits = (self._context.record.state if self._context else files.read_json(self._run.state)).get(
+            "fewest_nodes", 1
+        )
+        fewest = min(launcher.nodes, max(launcher.min_nodes or launcher.nodes, fits))
+        most = rules.max_restarts, rules.max_skipped_batches
+        return recovery.Limits(launcher.nodes, fewest, *most, rules.skip_spikes, self._blames)
+
+    def _claim(self, known: Known, plan: Plan, voters: tuple[str, ...]) -> Context:
+        run, seat, slurm = self._run, self._seat, self._alarms.slurm
+        share = "majority" if self._after is None else recovery.share_of_vote(self._nodes.members.copy(), voters)
+        if share == "minority":
+            self._gone += [node for node in voters if node not in self._nodes.members]
+            raise Outvoted
+        if share == "half" and slurm and not slurm.standing():  # the half that can still reach SLURM goes first
+            time.sleep(3 * self._config.node_timeout)
+
+        def claim() -> int:
+            while jobs.numbers(run)[-1] == seat.job:
+                last = next(claims.newest_first(run), claims.Claim())
+                rival = (
+                    (last.job, last.round) == (seat.job, seat.round)
+                    if self._after is None
+                    else last.number > self._after
+                )
+                if rival:
+                    break
+                shared.clear(run.checkpoints, number := last.number + 1)  # first, since it also frees space
+                if self._context:
+                    self._context.record.attempt = number
+                if claims.make(run, claims.Claim(number, seat.job, seat.round, plan.action, known)):
+                    return number
+            raise Outvoted
+
+        self._after = number = self._persist(claim)
+        self._persist(lambda: shared.fence(run.checkpoints, number))
+        if self._context:
+            self._context = replace(self._context, attempt=number, known=known)
+        else:
+            record = Record(run, seat.job, number, self._config.recovery.on_event)
+            self._context = Context(run, self._config, self._nodes, record, number, known)
+        return self._context
+
+    def _carry_out(self, context: Context, failure: Failure, plan: Plan) -> None:
+        record, file = context.record, exclusions.file_of(self._run, self._config)
+        self._gone += [node for node in failure.nodes if node not in context.known.roster]
+        if plan.action != "give_up":
+            about = {"step": failure.step, "failure": failure.kind, "nodes": failure.nodes, "cause": failure.cause}
+            record.event("restart", f"{failure.cause}. {plan.text}", **about, traceback=failure.traceback)
+            record.update(
+                state="recovering", restarts=record.state["restarts"] + (failure.kind != "paused"), workers=[]
+            )
+        if failure.recurred and failure.sample in context.known.skipped:
+            last = failure.sample + self._config.train.global_batch - 1
+            text = f"Step {failure.step + 1} skips samples {failure.sample} to {last}. This changes the result."
+            record.event("batch_skipped", text, step=failure.step + 1, first_sample=failure.sample, last_sample=last)
+        if not (plan.exclude or plan.release):
+            return
+        self._alarms.tolerated |= set(plan.exclude)
+        now, seconds = time.time(), units.seconds(self._config.recovery.exclude_for)
+        try:
+            with exclusions.editing(file) as entries:
+                for node in (node for node in plan.exclude if node not in entries):
+                    entries[node] = exclusions.Entry(now, now + seconds, failure.cause, str(self._run.path))
+                    text = f"Excluded {node} for {units.show_seconds(seconds)}."
+                    record.event("node_excluded", text, node=node, cause=failure.cause)
+                for node in [n for n in plan.release if n in entries and entries[n].by == str(self._run.path)]:
+                    del entries[node]
+                    record.event("node_released", f"Released {node}: it was not the cause.", node=node)
+        except (OSError, UserError) as error:
+            record.event("warning", f"The exclusions in {file} could not be changed: {error}")
+
+    def _leave(self, context: Context, plan: Plan) -> End:
+        """Sites wipe the upper tiers when a job ends, so their newest step goes to the shared tier first."""
+        alarms = self._alarms
+        if not alarms.overdue:
+            with suppress(NodeLost, Damage, OSError):
+                context = replace(context, known=replace(context.known, active=tuple(self._nodes.members), spares=()))
+                Saves(context).rescue(Source(context))
+        if plan.action == "give_up":
+            return End("failed", plan.text, plan.traceback)
+        alarms.ask_slurm()
+        if alarms.stop:
+            return End("stopped", f"Stopped: {alarms.stop}.")
+        if self._config.launcher.kind == "local" or alarms.requeued:
+            return End("queued", "SLURM has requeued the job." if alarms.requeued else "Starting a new set of agents.")
+        if not alarms.slurm:
+            return End("stopped", "Stopped: the run needs a new job. Start its agents again, with a new --job-id.")
+        context.record.update()
+        self._persist(context.record.flush)
+        try:
+            return End(
+                "queued", f"Submitted job {succession.submit(self._run, self._config, self._seat.job, self._gone)}."
+            )
+        except UserError as error:
+            if succession.requeue(self._run, self._config, alarms.slurm, self._gone):
+                alarms.requeued = True
+                return End("queued", "Requeued the job.")
+            return End("failed", f"The next job could not be started: {error} `keepstep resume` continues the run.")
+
+    def _finish(self, end: End | None) -> None:
+        """With no end, the agents that stay choose another leader."""
+        number = self._after or claims.latest_number(self._run)
+        record = self._context.record if self._context else Record(self._run, self._seat.job, number, [])
+        if end:
+            with suppress(OSError):
+                shared.clear(self._run.checkpoints, number + 1)
+            record.event("new_job" if end.state == "queued" else end.state, end.cause, traceback=end.traceback)
+            record.update(state=end.state, cause=end.cause, traceback=end.traceback or None, workers=[])
+        self._persist(record.flush)
+        record.close()
+        if end:
+            self._lingers |= bool(self._context and set(self._context.known.roster) - self._nodes.members.keys())
+            self._nodes.tell_all("end", state=end.state)
+            self._nodes.admit_only(())
+        else:
+            self._nodes.close()
+        record.hook.close()
+        alarms = self._alarms
+        if end and alarms.slurm and not alarms.requeued and (self._lingers or alarms.preempted):
+            self._nodes.wait_until_gone(5)
+            alarms.slurm.cancel()
+
+    def _stand_down(self) -> None:
+        """A minority cannot tell whether it is cut off or the others are dead. If they live, the run folder changes."""
+        if self._context:
+            self._context.record.close()
+        self._nodes.tell_all("end", state="outvoted")
+        if self._alarms.slurm:
+            before, deadline = files.read_json(self._run.state), time.monotonic() + 4 * self._config.node_timeout
+            while files.read_json(self._run.state) == before:
+                if time.monotonic() > deadline:
+                    succession.rescue(self._run, self._seat.job, "Most of the job's nodes are gone", self._gone)
+                    return
+                time.sleep(0.5)
 
     def _persist(self, write: Callable[[], T]) -> T:
         """Waits for a full disk to get room."""
@@ -86,12 +255,7 @@ class Leader:
             try:
                 return write()
             except OSError as error:
-                if not told:
-                    self._record.event("warning", f"The run folder cannot be written: {error}. Waiting for it.")
+                if not told and self._context:
+                    self._context.record.event("warning", f"The run folder cannot be written: {error}. Waiting for it.")
                 told = True
                 time.sleep(1)
-
-    def _await_stop_request(self) -> None:
-        while not jobs.file(self._run, self._job, "stop").exists():
-            time.sleep(0.2)
-        self._nodes.inbox.put({"kind": "stop", "cause": "`keepstep stop` was called"})

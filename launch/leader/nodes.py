@@ -1,16 +1,19 @@
 """The leader's connections to the job's agents, its own among them."""
 
-import itertools
 import queue
 import socket
 import threading
-from collections.abc import Mapping
+import time
+import uuid
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 from trainer import wire
 from trainer.wire import Address, Channel, Message
+
+ANSWER_SECONDS = 120  # an agent whose heart beats, but whose loop hangs on something, is as good as lost
 
 
 class NodeLost(Exception):
@@ -26,57 +29,105 @@ class Member:
 
 
 class Nodes:
-    """Replies go to whoever asked. All else goes to `inbox`, with the sender's name as `node`."""
+    """Replies go to whoever asked, and signals and bad health to `alarm`. All else goes to `inbox`.
+    Each message gets its sender's name as `node`."""
 
-    def __init__(self, listener: socket.socket, secret: bytes) -> None:
+    def __init__(self, timeout: float) -> None:
         self.inbox = queue.SimpleQueue[Message]()
-        self.members: dict[str, Member] = {}
-        self._changed = threading.Condition()
-        self._lost: set[str] = set()
-        self._asked: dict[int, tuple[str, Future[Message]]] = {}
-        self._ids = itertools.count()
+        self.members: dict[str, Member] = {}  # those that are connected
+        self._timeout, self._changed = timeout, threading.Condition()
+        self._joined: set[str] = set()
+        self._asked: dict[str, tuple[str, Future[Message | None]]] = {}
+        self._admitted: Collection[str] | None = None
+
+    def serve(self, listener: socket.socket, secret: bytes, alarm: Callable[[Message], None]) -> None:
+        self._listener, self._alarm = listener, alarm
         wire.serve(listener, secret, self._listen)
 
-    def gather(self, count: int, seconds: float) -> list[str]:
-        """The names of the nodes, in the order of their ranks."""
+    def wait(self, enough: Callable[[Collection[str]], bool], seconds: float) -> None:
+        """Until those that have joined are enough."""
         with self._changed:
-            if not self._changed.wait_for(lambda: len(self.members) >= count, seconds):
-                raise NodeLost(f"only {len(self.members)} of {count} nodes joined within {seconds:.0f} s")
-            return [member.name for member in sorted(self.members.values(), key=lambda m: (m.index, m.name))][:count]
+            self._changed.wait_for(lambda: enough(self._joined), seconds)
+
+    def wait_until_gone(self, seconds: float) -> None:
+        self.wait(lambda _: not self.members, seconds)
+
+    def in_order(self) -> list[str]:
+        return [member.name for member in sorted(self.members.copy().values(), key=lambda m: (m.index, m.name))]
+
+    def admit_only(self, roster: Collection[str]) -> None:
+        """The others leave, and so does any that comes later."""
+        with self._changed:
+            self._admitted = set(roster)
+        for node in self.members.copy().keys() - self._admitted:
+            self.tell(node, "end", state="dismissed")
+
+    def close(self) -> None:
+        """The agents that have not been told to end choose another leader."""
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        for member in self.members.copy().values():
+            member.channel.hang_up()
 
     def tell(self, node: str, kind: str, /, **fields: Any) -> None:
-        self.members[node].channel.offer(kind, **fields)
+        if member := self.members.get(node):
+            member.channel.offer(kind, **fields)
 
     def tell_all(self, kind: str, /, **fields: Any) -> None:
         for node in list(self.members):
             self.tell(node, kind, **fields)
 
-    def ask(self, kind: str, questions: Mapping[str, Message]) -> dict[str, Message]:
-        """Asks the nodes at once, and waits for all."""
-        answers: dict[str, Future[Message]] = {node: Future() for node in questions}
+    def poll(self, kind: str, questions: Mapping[str, Message], seconds: float | None) -> dict[str, Message]:
+        """Asks the nodes at once, and returns the answers of those that are not lost."""
+        answers: dict[str, Future[Message | None]] = {}
         for node, fields in questions.items():
             with self._changed:
-                if node in self._lost:
-                    raise NodeLost(f"the agent on {node} is gone")
-                self._asked[number := next(self._ids)] = node, answers[node]
+                if node not in self.members:
+                    continue
+                answers[node] = Future()
+                self._asked[number := uuid.uuid4().hex] = node, answers[node]
             self.tell(node, kind, id=number, **fields)
-        return {node: answer.result() for node, answer in answers.items()}
+        deadline = time.monotonic() + (seconds or 0)
+        for node, answer in answers.items():
+            try:
+                answer.result(seconds and max(0, deadline - time.monotonic()))
+            except TimeoutError:
+                if member := self.members.get(node):
+                    member.channel.hang_up()
+        return {node: reply for node, answer in answers.items() if (reply := answer.result())}
+
+    def ask(self, kind: str, questions: Mapping[str, Message], seconds: float | None) -> dict[str, Message]:
+        if len(answers := self.poll(kind, questions, seconds)) < len(questions):
+            raise NodeLost
+        return answers
 
     def _listen(self, channel: Channel) -> None:
-        hello = channel.receive()
+        channel.keep_alive(self._timeout)
+        if not (hello := next(iter(channel), None)):
+            return
         name = hello["name"]
         with self._changed:
-            if name in self.members:
-                return
-            self.members[name] = Member(hello["index"], name, hello["replicas"], channel)
-            self._changed.notify()
+            if name in self._joined or (self._admitted is not None and name not in self._admitted):
+                channel.send("end", state="dismissed")
+            else:
+                self.members[name] = Member(hello["index"], name, hello["replicas"], channel)
+                self._joined.add(name)
+                self._changed.notify_all()
+        if name not in self.members or self.members[name].channel is not channel:
+            for _ in channel:  # until it has left
+                pass
+            return
         for message in channel:
-            if message["kind"] != "reply":
+            if message["kind"] in ("signal", "unfit"):
+                self._alarm(message | {"node": name})
+            elif message["kind"] != "reply":
                 self.inbox.put(message | {"node": name})
             elif asked := self._asked.pop(message["id"], None):
                 asked[1].set_result(message)
+        channel.hang_up()
         with self._changed:
-            self._lost.add(name)
+            del self.members[name]
+            self._changed.notify_all()
             for number in [number for number, (node, _) in list(self._asked.items()) if node == name]:
-                self._asked.pop(number)[1].set_exception(NodeLost(f"the agent on {name} is gone"))
+                self._asked.pop(number)[1].set_result(None)
         self.inbox.put({"kind": "lost", "node": name})

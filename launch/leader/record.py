@@ -9,22 +9,36 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from launch import journal
+from launch.leader import claims
+from launch.leader.hook import Hook
 from trainer import files
 from trainer.folder import RunFolder
 from trainer.wire import Message, background
 
 _BEAT_SECONDS = 2
-_FRESH: Message = {"restarts": 0, "checkpoints": {}, "best_step": 0, "seconds": {"useful": 0.0, "replayed": 0.0}}
+_LOSSES = 200
+_FRESH: Message = {
+    "restarts": 0,
+    "checkpoints": {},
+    "copy_seconds": {},
+    "best_step": 0,
+    "step_seconds": 0.0,
+    "fewest_nodes": 1,
+    "seconds": {"useful": 0.0, "replayed": 0.0},
+}
 
 
 class Record:
-    def __init__(self, run: RunFolder, job: int) -> None:
-        self._run = run
+    def __init__(self, run: RunFolder, job: int, attempt: int, on_event: Sequence[str]) -> None:
+        self._run, self.attempt, self.hook = run, attempt, Hook(on_event, run.path)
+        self._rows = deque(journal.tail(run.metrics), _LOSSES)
+        self._closed = False
         last = files.read_json(run.state)
         self.state: Message = {key: last.get(key, fresh) for key, fresh in _FRESH.items()}
         self.state |= {"job": job, "state": "running", "workers": [], "cause": None, "traceback": None}
@@ -37,6 +51,22 @@ class Record:
         self._wake.set()
         background(self._keep_writing)
 
+    @property
+    def last_step(self) -> int:
+        return self._rows[-1]["step"] if self._rows else 0
+
+    def losses(self, step: int) -> list[float]:
+        """Those of the latest steps up to this one."""
+        return [loss for _, loss in sorted({r["step"]: r["loss"] for r in self._rows if r["step"] <= step}.items())]
+
+    def superseded(self) -> bool:
+        attempt = self.attempt  # the leader moves it on before it makes its own next claim
+        return claims.superseded(self._run, attempt) and attempt == self.attempt
+
+    def close(self) -> None:
+        with self._writing:
+            self._closed = True
+
     def update(self, **fields: Any) -> None:
         with self._changing:
             for key, value in fields.items():
@@ -46,7 +76,8 @@ class Record:
 
     def event(self, kind: str, text: str, /, **details: Any) -> None:
         self._unsaid.append(text)
-        self._append(self._run.events, journal.event(kind, text, **details))
+        self._append(self._run.events, event := journal.event(kind, text, **details))
+        self.hook.call(event)
 
     def step(self, row: Message) -> None:
         with self._changing:
@@ -54,6 +85,8 @@ class Record:
             cause = "useful" if row["step"] > state["best_step"] else "replayed"
             state["seconds"] = seconds | {cause: seconds[cause] + row["seconds"]}
             state["best_step"] = max(row["step"], state["best_step"])
+            state["step_seconds"] = row["seconds"]
+        self._rows.append(row)
         self._append(self._run.metrics, row)
 
     def flush(self) -> None:
@@ -62,6 +95,8 @@ class Record:
             while self._unsaid:  # first, since standard output may work when the run folder does not
                 with suppress(OSError):
                     print(self._unsaid.popleft(), flush=True)
+            if self._closed or self.superseded():
+                return
             while self._lines:
                 path, line = self._lines[0]
                 with path.open("ab", buffering=0) as file:
@@ -89,7 +124,7 @@ class Record:
         self._wake.set()
 
     def _keep_writing(self) -> None:
-        while True:
+        while not self._closed:
             self._wake.wait(_BEAT_SECONDS / 2)
             self._wake.clear()
             with suppress(OSError):

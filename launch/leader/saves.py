@@ -5,25 +5,27 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
-from launch.leader.knowledge import Knowledge
-from launch.leader.nodes import NodeLost, Nodes
-from launch.leader.record import Record
+from launch.leader.context import Context
+from launch.leader.nodes import NodeLost
+from launch.leader.source import Source
 from trainer.checkpoint import manifest, shared
 from trainer.checkpoint.manifest import Key, Manifest
-from trainer.config import SharedTier
-from trainer.folder import RunFolder
 from trainer.units import show_size
 from trainer.wire import Message
 
 _REMIND_SECONDS = 60
 
+Copies = list[tuple[str, Message, Message]]  # who copies, the file's part of the manifest, and from where
+
 
 class Saves:
     """One attempt's saves. Each tier has a thread, so neither waits for the other."""
 
-    def __init__(self, run: RunFolder, retention: SharedTier, nodes: Nodes, record: Record, known: Knowledge) -> None:
-        self._run, self._retention, self._nodes, self._record, self._known = (run, retention, nodes, record, known)
+    def __init__(self, context: Context) -> None:
+        self._context, self._run, self._nodes, self._record = context, context.run, context.nodes, context.record
+        self._retention = context.config.checkpoint.shared
         self._sealed: dict[int, list[Message]] = defaultdict(list)
         self._threads = {tier: ThreadPoolExecutor(1) for tier in ("local", "shared")}
         self._reported = dict.fromkeys(self._threads, 0.0)
@@ -33,20 +35,25 @@ class Saves:
         step = message["part"]["step"]
         self._sealed[step].append(message)
         if len(self._sealed[step]) == message["part"]["ranks"]:
-            parts = self._sealed.pop(step)
+            copies = [(sealed["node"], sealed["part"], sealed["place"]) for sealed in self._sealed.pop(step)]
             for tier in message["tiers"]:
-                self._threads[tier].submit(self._save, tier, parts)
+                self._threads[tier].submit(self._save, tier, copies)
 
     def abandon(self) -> None:
         self._open = False
         for threads in self._threads.values():
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _save(self, tier: str, parts: list[Message]) -> None:
+    def rescue(self, source: Source) -> None:
+        """Saves the newest step of the upper tiers, with no worker, if the shared tier lacks it."""
+        if source.listing and source.step > source.last_shared:
+            self._save("shared", source.catalog.one_copy(source.listing.key))
+
+    def _save(self, tier: str, copies: Copies) -> None:
         began, error = time.monotonic(), None
-        listing = manifest.merge([manifest.from_plain(message["part"]) for message in parts])
+        listing = manifest.merge([manifest.from_plain(part) for _, part, _ in copies])
         try:
-            (self._save_shared if tier == "shared" else self._save_local)(listing, parts)
+            (self._save_shared if tier == "shared" else self._save_local)(listing, copies)
         except NodeLost:
             return
         except Exception as failure:  # whatever it is, the workers wait to hear
@@ -55,9 +62,8 @@ class Saves:
             return
         seconds, about = time.monotonic() - began, {"tier": tier, "step": listing.step}
         if error is None:
-            self._reported[tier] = 0
-            self._known.copy_seconds[tier], self._known.saved_at[tier] = seconds, began
-            self._record.update(checkpoints={tier: listing.step})
+            self._reported[tier], self._context.saved_at[tier] = 0, began
+            self._record.update(checkpoints={tier: listing.step}, copy_seconds={tier: seconds})
             if tier == "shared":
                 text = f"Saved step {listing.step} ({show_size(listing.bytes)}, {seconds:.1f} s in the background)."
                 self._record.event("checkpoint", text, **about, bytes=listing.bytes, seconds=seconds)
@@ -70,38 +76,42 @@ class Saves:
                 self._record.event("checkpoint_failed", text + "stays, and saving is retried.", **about, cause=error)
         self._nodes.tell_all("settled", **about, key=listing.key, saved=error is None, seconds=seconds)
 
-    def _save_shared(self, listing: Manifest, parts: list[Message]) -> None:
-        shared.make_folder(shared.staging(self._run.checkpoints, listing.key))
-        self._copy("shared", [(m["node"], m["part"], m["place"]) for m in parts])
+    def _save_shared(self, listing: Manifest, copies: Copies) -> None:
+        root, attempt = self._run.checkpoints, self._context.attempt
+        shared.make_folder(shared.staging(root, (attempt, listing.step)))
+        self._copy("shared", copies)
         self._record.make_durable()
-        shared.commit(self._run.checkpoints, listing)
+        line = [earlier for _, earlier in shared.current(shared.scan(root, self._run.id))]
+        milestone = shared.is_milestone(listing.step, line, self._retention.keep_every)
+        shared.commit(root, replace(listing, milestone=milestone), attempt)
 
-    def _save_local(self, listing: Manifest, parts: list[Message]) -> None:
-        self._copy("local", [(m["node"], m["part"], m["place"]) for m in parts])
-        order = self._known.order
+    def _save_local(self, listing: Manifest, copies: Copies) -> None:
+        self._copy("local", copies)
+        known = self._context.known
+        order = known.active if len(known.active) > 1 else known.roster[:2]
         if distance := len(order) // 2:  # neighbours in SLURM's order tend to share a rack
-            partner = {node: order[i - distance] for i, node in enumerate(order)}
+            partner, members = {node: order[i - distance] for i, node in enumerate(order)}, self._nodes.members.copy()
+            if not members.keys() >= set(order):
+                raise NodeLost
             replicas = []
-            for message in parts:
-                node, rank = message["node"], message["part"]["files"][0]["rank"]
-                place = {"node": node, "address": self._nodes.members[node].replicas, "key": listing.key, "rank": rank}
-                replicas.append((partner[node], message["part"], place))
+            for node, part, _ in copies:
+                place = {"node": node, "address": members[node].replicas, "key": listing.key}
+                replicas.append((partner[node], part, place | {"rank": part["files"][0]["rank"]}))
             self._copy("local", replicas)
         if self._open:
             self._nodes.tell_all("prune", through=listing.key, keep=listing.key)
 
-    def _copy(self, tier: str, copies: list[tuple[str, Message, Message]]) -> None:
-        orders: dict[str, Message] = defaultdict(lambda: {"tier": tier, "files": []})
+    def _copy(self, tier: str, copies: Copies) -> None:
+        orders: dict[str, Message] = defaultdict(lambda: {"tier": tier, "attempt": self._context.attempt, "files": []})
         for node, part, place in copies:
             orders[node]["files"].append({"part": part, "place": place})
-        for node, reply in self._nodes.ask("copy", orders).items():
+        for node, reply in self._nodes.ask("copy", orders, None).items():
             if reply["error"]:
                 raise OSError(f"{reply['error']} (on {node})")
 
     def _prune(self) -> None:
         try:
-            keep, every = self._retention.keep, self._retention.keep_every
-            shared.prune(self._run.checkpoints, self._run.id, keep, every, self._known.damaged.keys())
+            shared.prune(self._run.checkpoints, self._run.id, self._retention.keep, self._context.damaged.keys())
             shutil.rmtree(self._run.init, ignore_errors=True)  # a branch now stands on its own
         except OSError as error:
             self._record.event("warning", f"Old checkpoints could not be pruned: {error}")
@@ -111,4 +121,4 @@ class Saves:
             self._nodes.tell_all("prune", since=key, through=key, keep=None)
         else:
             with suppress(OSError):
-                shared.remove(shared.staging(self._run.checkpoints, key))
+                shared.remove(shared.staging(self._run.checkpoints, (self._context.attempt, key[1])))

@@ -6,10 +6,11 @@ All its state belongs to one loop, which other threads feed with messages.
 import os
 import queue
 import signal
+import time
 from typing import Any
 
 from launch import processes
-from launch.node import memory, room
+from launch.node import health, memory, room
 from launch.node.host import Node
 from launch.node.scratch import Scratch
 from launch.node.slots import Slots
@@ -17,6 +18,9 @@ from launch.node.workers import Workers
 from trainer.config import Config
 from trainer.folder import RunFolder
 from trainer.wire import Channel, Message, background
+
+_KILL_SECONDS = 60  # a worker with much pinned memory takes long to go
+_POSITION_SECONDS = 2
 
 
 class Agent:
@@ -34,39 +38,62 @@ class Agent:
         self._replicas = node.listen()
         self._spawn_copier()
         self._start: Message = {"attempt": 0, "first_rank": 0}
-        self._sizes: dict[int, int] = {}
-        self._copies: set[int] = set()  # the leader's requests that wait for the copier
-        self._halt: int | None = None  # and the one that waits for the workers to be gone
+        self._sizes: dict[int, Message] = {}
+        self._copies: set[str] = set()  # the leader's requests that wait for the copier
+        self._halt: tuple[str, float] | None = None  # the one that waits for the workers to be gone, and until when
+        self._positions: list[tuple[int, list[int]]] = []
+        self._signal: str | None = None
+        self._oom_kills = 0
+        if config.train.device != "cpu":
+            background(health.watch, lambda cause: self._inbox.put(("health", {"cause": cause})))
 
-    def serve(self, leader: Channel) -> str:
-        """Returns how the job ended."""
+    def serve(self, leader: Channel) -> str | None:
+        """Returns how the job ended for this node, or None if the leader is lost."""
         self._leader, node = leader, self._node
-        self._watch("leader", leader)
         self._report("join", name=node.name, index=node.index, replicas=[node.host, self._replicas.getsockname()[1]])
+        leader.keep_alive(self._config.node_timeout)
+        self._watch("leader", leader)
+        if self._signal:
+            self._report("signal", name=self._signal)
         while True:
-            source, message = self._inbox.get()
+            source, message = self._next()
             if source == "leader":
-                if message["kind"] in ("end", "closed"):
-                    return str(message.get("state", "failed"))
+                if message["kind"] == "end":
+                    return str(message["state"])
+                if message["kind"] == "closed":
+                    leader.hang_up()
+                    self._stop_work()
+                    return None
                 self._obey(message)
             elif source == "signal":
-                self._report("stop", cause=f"{node.name} got {message['name']}")
+                self._signal = message["name"]
+                self._report("signal", **message)
+            elif source == "health":
+                self._report("unfit", **message)
             elif source == "copier":
                 self._hear_copier(message)
             elif source == "forkserver":
                 self._hear_server(message)
-            else:
-                self._hear_worker(int(source), message)
-            if self._halt is not None and self._workers.gone:
-                self._report("reply", id=self._halt)
+            elif isinstance(source, int):
+                self._hear_worker(source, message)
+            if self._halt and (self._workers.gone or time.monotonic() > self._halt[1]):
+                self._report("reply", id=self._halt[0], unkillable=not self._workers.gone)
                 self._halt = None
 
-    def close(self, state: str) -> None:
+    def close(self, state: str | None) -> None:
         self._workers.close()
         self._copier_process.kill()
         self._copier_process.wait()
-        if state != "failed":  # then the shared tier has the newest step
+        if state in ("finished", "stopped"):  # then the shared tier has the newest step
             self._scratch.clear()
+        if state:
+            self._leader.hang_up()
+
+    def _next(self) -> tuple[str | int, Message]:
+        try:
+            return self._inbox.get(timeout=1)
+        except queue.Empty:
+            return "clock", {}
 
     def _obey(self, order: Message) -> None:
         match order["kind"]:
@@ -74,15 +101,20 @@ class Agent:
                 snapshots = self._slots.holdings() if "memory" in self._room.tiers else []
                 self._report("reply", id=order["id"], holdings=snapshots + self._scratch.holdings())
             case "start":
-                self._start, self._sizes = order, {}
+                self._start, self._sizes, self._oom_kills = order, {}, memory.oom_kills()
                 self._workers.fork(self._count)
             case "halt":
-                self._halt = order["id"]
-                self._workers.halt()
-                self._copier.offer("halt", attempt=self._start["attempt"])
+                self._halt = order["id"], time.monotonic() + _KILL_SECONDS
+                self._stop_work()
             case "copy" | "prune":
                 self._copies |= {order["id"]} if "id" in order else set()
                 self._copier.offer(order["kind"], **order)
+            case "diagnose":
+                self._positions = []
+                self._workers.tell({"kind": "where"})
+                background(self._diagnose, order["id"])
+            case "gpu_health" | "storage":
+                background(lambda: self._report("reply", id=order["id"], **self._examine(order)))
             case "settled" if order["key"][0] != self._start["attempt"]:
                 pass
             case "source":
@@ -90,6 +122,28 @@ class Agent:
                     channel.offer("source", **order)
             case _:
                 self._workers.tell(order)
+
+    def _stop_work(self) -> None:
+        self._workers.halt()
+        self._copier.offer("halt", attempt=self._start["attempt"])
+
+    def _diagnose(self, question: str) -> None:
+        """The stacks come last, since a frozen worker has to be woken to give one."""
+        time.sleep(_POSITION_SECONDS)
+        positions = self._positions.copy()
+        self._workers.dump_stacks()
+        time.sleep(0.5)
+        self._report("reply", id=question, positions=positions)
+
+    def _examine(self, order: Message) -> Message:
+        if order["kind"] == "gpu_health":
+            in_use = self._config.train.device != "cpu"
+            return {"gpus": in_use and len(health.gpus()), "problems": health.gpu_problems() if in_use else []}
+        if order["tier"] == "memory":
+            return health.storage(None) | {"free": memory.spare([]) // self._node.neighbours}
+        if order["tier"] == "local" and (problem := self._scratch.disk().problem):
+            return {"error": problem}
+        return health.storage(self._scratch.path if order["tier"] == "local" else self._run.checkpoints)
 
     def _hear_worker(self, local_rank: int, message: Message) -> None:
         rank, node = self._start["first_rank"] + local_rank, self._node
@@ -99,11 +153,18 @@ class Agent:
             case "ready":
                 gpu, threads = node.first_gpu(self._count) + local_rank, node.threads(self._count)
                 mine = {"rank": rank, "gpu": gpu, "threads": threads, "host": node.host, "bind": node.bind}
-                self._workers.channels[local_rank].offer("start", **self._start, **mine)
+                self._workers.channels[local_rank].offer(
+                    "start", **self._start, **mine, scratch=str(self._scratch.path)
+                )
             case "need_slots":
-                self._sizes[local_rank] = message["bytes"]
+                self._sizes[local_rank] = message
                 if len(self._sizes) == self._count:
-                    self._give_slots([self._sizes[i] for i in range(self._count)])
+                    self._give_slots([self._sizes[i]["bytes"] for i in range(self._count)])
+                    host = memory.spare(self._workers.pids.values()) // (self._count * node.neighbours)
+                    spares = (host if need["spare"] is None else need["spare"] for need in self._sizes.values())
+                    self._report("headroom", bytes=min(spares))
+            case "position":
+                self._positions.append((rank, message["position"]))
             case "taking":
                 self._slots.clear(local_rank, message["slot"])
             case "sealed":
@@ -116,7 +177,8 @@ class Agent:
     def _hear_server(self, message: Message) -> None:
         first = self._start["first_rank"]
         if death := self._workers.hear_server(message):
-            self._report("died", rank=first + death[0], cause=death[1])
+            starved = "SIGKILL" in death[1] and memory.oom_kills() > self._oom_kills
+            self._report("died", rank=first + death[0], cause=death[1] + ": the host is out of memory" * starved)
         elif message["kind"] == "forked" and len(self._workers.pids) == self._count:
             self._report("forked", workers=[[first + i, pid] for i, pid in self._workers.pids.items()])
 
@@ -174,6 +236,8 @@ class Agent:
         defaults = {
             "OMP_NUM_THREADS": str(self._node.threads(self._count)),
             "GOMP_SPINCOUNT": "1000",  # OpenMP's long spins make a step 10 times slower on cores that are shared
+            "TORCH_FR_BUFFER_SIZE": "2000",  # NCCL's flight recorder, with the start of each collective
+            "TORCH_NCCL_ENABLE_TIMING": "1",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
             **dict.fromkeys(names, str(self._node.interface)),
         }

@@ -37,7 +37,7 @@ class Copier:
         wire.serve(socket.socket(fileno=listener), self._secret, answer)
         for order in self._agent:
             if order["kind"] == "halt":
-                self._ended = order["attempt"]
+                self._ended = max(self._ended, order["attempt"])
             elif order["kind"] == "copy":
                 self._queues[order["tier"]].submit(self._copy_all, order)
             else:
@@ -48,25 +48,25 @@ class Copier:
         error = None
         try:
             with ThreadPoolExecutor(len(order["files"])) as pool:
-                list(pool.map(partial(self._copy, order["tier"]), order["files"]))
+                list(pool.map(partial(self._copy, order["tier"], order["attempt"]), order["files"]))
         except (OSError, Damage) as failure:
             error = getattr(failure, "strerror", None) or str(failure)
         except Exception as bug:  # the leader waits for an answer whatever happens
             error = repr(bug)
         self._agent.offer("reply", id=order["id"], error=error)
 
-    def _copy(self, tier: str, item: Message) -> None:
+    def _copy(self, tier: str, attempt: int, item: Message) -> None:
         part = manifest.from_plain(item["part"])
         (file,) = part.files
 
         def wanted() -> bool:
-            return part.attempt > self._ended
+            return attempt > self._ended
 
         if tier == "local":
             folder = local.folder(self._scratch, part.key)
             folder.mkdir(parents=True, exist_ok=True)
         else:
-            folder = shared.staging(self._run.checkpoints, part.key)  # the leader has made it
+            folder = shared.staging(self._run.checkpoints, (attempt, part.step))  # the leader has made it
             deadline = time.monotonic() + _VISIBLE_SECONDS
             while wanted() and not folder.is_dir() and time.monotonic() < deadline:
                 time.sleep(0.1)

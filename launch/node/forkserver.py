@@ -20,15 +20,19 @@ def main(fd: str) -> None:
 
     gc.freeze()  # else a child's collections write to, and so copy, all that was imported
     ranks: dict[int, int] = {}  # by pid
-    server, halting = os.getpid(), False
+    server, halting = os.getpid(), 0
     with suppress(ConnectionError):
         while True:
             if select.select([agent.socket], [], [], 0.01 if halting else 0.05)[0]:
                 order = agent.receive()
                 if order["kind"] == "halt":
-                    halting = True
+                    halting += 1
                     for pid in ranks:
                         os.kill(pid, signal.SIGKILL)
+                elif order["kind"] == "stacks":
+                    for pid in ranks:
+                        os.kill(pid, signal.SIGRTMIN)
+                        os.kill(pid, signal.SIGCONT)
                 else:
                     with socket.socket(fileno=socket.recv_fds(agent.socket, 1, 1)[1][0]) as sock:
                         if not (pid := os.fork()):
@@ -48,6 +52,6 @@ def main(fd: str) -> None:
                     os.killpg(ended.si_pid, signal.SIGKILL)
                 code = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
                 agent.send("exited", rank=ranks.pop(ended.si_pid), code=code)
-            if halting and not ranks:
-                halting = False
+            while halting and not ranks:
+                halting -= 1
                 agent.send("halted")

@@ -2,11 +2,9 @@
 
 import os
 import socket
-from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
-import pynvml
 
 from trainer.config import Config
 from trainer.errors import UserError, suggest
@@ -19,13 +17,14 @@ class Node:
     host: str  # where the others reach it
     bind: str
     interface: str | None
-    neighbours: int  # agents that share this machine, itself included
+    neighbours: int  # agents that share this machine, itself included, but not the spares
+    local: bool = False
 
     @classmethod
     def of(cls, config: Config, name: str, index: int) -> "Node":
         launcher = config.launcher
         if launcher.kind == "local":
-            return cls(name, index, "127.0.0.1", "127.0.0.1", "lo", launcher.nodes)
+            return cls(name, index, "127.0.0.1", "127.0.0.1", "lo", launcher.nodes, True)
         if launcher.interface:
             address = _address(launcher.interface)
             return cls(name, index, address, address, launcher.interface, 1)
@@ -40,17 +39,7 @@ class Node:
         return max(1, cores // (workers * self.neighbours))
 
     def first_gpu(self, workers: int) -> int:
-        return self.index * workers if self.neighbours > 1 else 0
-
-
-def count_gpus() -> int:
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        count: int = pynvml.nvmlDeviceGetCount()
-        pynvml.nvmlShutdown()
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return count if visible is None else sum(name not in ("", "-1") for name in visible.split(","))
-    return 0
+        return self.index * workers if self.local else 0
 
 
 def _address(interface: str) -> str:

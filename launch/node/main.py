@@ -1,13 +1,16 @@
 """`keepstep agent`: find the job and its leader, or become that, and serve until the job ends."""
 
+import itertools
 import json
 import os
+import resource
 import socket
-import sys
+import threading
 from contextlib import suppress
+from pathlib import Path
 
 from launch import jobs
-from launch.leader.leader import Leader
+from launch.leader.leader import Leader, Seat
 from launch.node.agent import Agent
 from launch.node.host import Node
 from trainer import files
@@ -17,31 +20,49 @@ from trainer.wire import Channel, background
 
 
 def main(run: RunFolder, job: int | None, job_id: str | None, name: str | None, index: int | None) -> int:
+    """Leaders serve in numbered terms. An agent that loses its leader goes on to the next term, whose leader is
+    whoever creates its file. That alone gives no power: see `Leader`."""
     env, config = os.environ, run.config()
     name = name or env.get("SLURMD_NODENAME") or socket.gethostname()
     node = Node.of(config, name, int(env.get("SLURM_NODEID", 0)) if index is None else index)
     job = job or _own_job(run, job_id)
     if job != jobs.numbers(run)[-1]:
         raise UserError(f"A newer job has taken over {run.path}. This one has nothing to do.")
-    agent = Agent(run, config, node)
-    state = "failed"
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a leader has a socket for each node
+    # A requeued job keeps its id, and must not find its last round's leader.
+    round_ = job_id or f"{env.get('SLURM_RESTART_COUNT', 0)}-{env.get('SLURM_STEP_ID', 0)}"
+    agent, state, last_leader = Agent(run, config, node), None, None
+    leading: list[threading.Thread] = []
     try:
-        # A requeued job keeps its id, and must not find its last round's leader.
-        round_ = job_id or f"{env.get('SLURM_RESTART_COUNT', 0)}-{env.get('SLURM_STEP_ID', 0)}"
-        seat, listener = jobs.file(run, job, f"{round_}.leader"), node.listen()
-        leading = None
-        if files.create(seat, json.dumps({"address": [node.host, listener.getsockname()[1]]})):
-            leading = background(Leader(run, config, job, listener).lead)
-        else:
-            listener.close()
-        state = agent.serve(Channel.connect(files.read_json(seat)["address"], run.secret()))
-        if leading:
-            leading.join()
-    except OSError as error:
-        print(f"keepstep: {name} cannot take part in the job: {error}", file=sys.stderr)
+        for term in itertools.count(1):
+            file, listener = jobs.file(run, job, f"{round_}.{term}.leader"), node.listen()
+            if files.create(file, json.dumps({"node": name, "address": [node.host, listener.getsockname()[1]]})):
+                leading.append(
+                    background(_lead, Leader(run, config, Seat(job, round_, name, last_leader), listener), file)
+                )
+            else:
+                listener.close()
+            seat = files.read_json(file)
+            with suppress(OSError, KeyError):  # that leader is dead, out of reach, or has stood down
+                state = agent.serve(Channel.connect(seat["address"], run.secret(), config.node_timeout))
+                last_leader = seat["node"]
+            if state:
+                break
+            if seat.get("node") == name and last_leader != name:
+                raise UserError(f"{name} cannot reach itself at {node.host}. Name a network with launcher.interface.")
+            last_leader = last_leader or seat.get("node", name)
     finally:
         agent.close(state)
+    for thread in leading:
+        thread.join()
     return int(state == "failed")
+
+
+def _lead(leader: Leader, file: Path) -> None:
+    leader.lead()
+    with suppress(OSError):
+        files.replace(file, "{}")  # so that nobody waits for it
 
 
 def _own_job(run: RunFolder, job_id: str | None) -> int:

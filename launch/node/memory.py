@@ -42,6 +42,12 @@ def cgroup_limits(
                     yield int((folder / limit).read_text()), int((folder / usage).read_text()) - cache
 
 
+def oom_kills() -> int:
+    """How many processes the kernel has killed for want of memory, on the machine or in any cgroup."""
+    match = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    return int(match[1]) if match else 0
+
+
 def _status(pid: int, field: str) -> int:
     with suppress(OSError):
         if match := re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text()):

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -33,6 +34,8 @@ class Scratch:
 
     def claim(self) -> None:
         try:
+            if unset := re.search(r"\$\{?\w+\}?", str(self._root)):
+                raise OSError(f"{unset[0]} is not set")
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             if self._root.lstat().st_uid != os.getuid():
                 raise OSError(f"{self._root} belongs to another user")

@@ -16,7 +16,7 @@ class Workers:
         self._run, self._env, self._watch = run, env, watch
         self.channels: dict[int, Channel] = {}  # by local rank, until all that the worker said has been read
         self.pids: dict[int, int] = {}
-        self._halting = False
+        self._halting = 0  # orders to halt that the server has not answered yet
         self._spawn()
 
     @property
@@ -37,8 +37,11 @@ class Workers:
         for channel in self.channels.values():
             channel.offer(message["kind"], **message)
 
+    def dump_stacks(self) -> None:
+        self._server.offer("stacks")
+
     def halt(self) -> None:
-        self._halting = True
+        self._halting += 1
         self._server.offer("halt")
 
     def hear_server(self, message: Message) -> tuple[int, str] | None:
@@ -47,11 +50,11 @@ class Workers:
             case "forked":
                 self.pids[message["rank"]] = message["pid"]
             case "halted":
-                self._halting = False
+                self._halting -= 1
             case "exited" if not self._halting:
                 return message["rank"], processes.describe_exit(message["code"])
             case "closed":
-                code, self._halting = self._process.wait(), False
+                code, self._halting = self._process.wait(), 0
                 self._server.close()
                 self._spawn()
                 return 0, f"lost its fork server, which {processes.describe_exit(code)}"

@@ -65,6 +65,10 @@ def test_the_yaml_has_every_key_at_its_default():
         ("run.dir=.", "neither empty nor a run"),
         ("launcher=slurm", "no SLURM"),
         ("model.dim=1048576 model.n_layers=1000", "a checkpoint takes"),
+        ("launcher.time=2m launcher.lead_time=2m", "over half of launcher.time"),
+        ("launcher.min_nodes=2", "more than launcher.nodes"),
+        ("launcher.sbatch.gres=gpu:8", "would leave GPUs idle"),
+        ("launcher.exclusions=broken.jsonl", "not a list of exclusions"),
         ("optim.lr=1,2", "--multirun"),
     ],
 )
@@ -108,6 +112,17 @@ def test_a_change_of_the_result_is_refused_by_run_and_recorded_by_resume(call, c
 def test_the_model_never_changes(call):
     call("run", *MANUAL, "run.dir=r")
     assert "model.dim: 32 -> 64" in call("resume", "r", "model.dim=64", code=2)
+
+
+def test_resume_keeps_the_keys_that_follow_their_group(call):
+    call("run", *MANUAL, "run.dir=r")
+    script = call("resume", "r", "launcher=slurm", "launcher.nodes=2", "launcher.dry_run=true")
+    assert "--nodes=2" in script and RunFolder("r").config().launcher.kind == "manual"
+
+
+def test_completion_knows_the_subcommand(call, monkeypatch):
+    monkeypatch.setenv("COMP_LINE", "keepstep run model=llama2-7")
+    assert call("-sc", "query=bash").split() == ["model=llama2-70b", "model=llama2-7b"]
 
 
 def test_edited_data_is_noticed(call):

@@ -16,13 +16,13 @@ THREE = "launcher.procs_per_node=3"
 
 # The copier consults `<run>/../<tier>-<rank>`: it stalls while that says so, or fails with the errno in it.
 TROUBLE = """
-def _troubled(self, tier, item, copy=Copier._copy):
+def _troubled(self, tier, attempt, item, copy=Copier._copy):
     flag = self._run.path.parent / f"{tier}-{item['part']['files'][0]['rank']}"
     while True:
         try:
             trouble = flag.read_text()
         except FileNotFoundError:
-            return copy(self, tier, item)
+            return copy(self, tier, attempt, item)
         if trouble.isdigit():
             raise OSError(int(trouble), os.strerror(int(trouble)))
         time.sleep(0.01)

@@ -30,8 +30,8 @@ class Cluster:
     def signal(self, worker, name):
         self("exec", worker["node"], "bash", "-c", f"kill -{name} {worker['pid']}")
 
-    def drain(self):
-        wait_for(lambda: not self.slurm("squeue", "--noheader"), explain=lambda: self("status"))
+    def drain(self, explain=str):
+        wait_for(lambda: not self.slurm("squeue", "--noheader"), 240, lambda: self("status") + explain(), pause=0.5)
 
     def reset(self):
         for job_id in self.slurm("squeue", "--noheader", "--format=%i").split():
@@ -40,7 +40,7 @@ class Cluster:
             self("start-node", node)
             self("heal", node)
         states = "sinfo", "--noheader", "--Node", "--partition=main", "--format=%t"
-        wait_for(lambda: set(self.slurm(*states).split()) == {"idle"}, explain=lambda: self("status"))
+        wait_for(lambda: set(self.slurm(*states).split()) == {"idle"}, explain=lambda: self("status"), pause=0.3)
 
 
 @pytest.fixture(scope="session")
@@ -70,7 +70,9 @@ def new_job(cluster, new_run):
 
     def make(*overrides):
         scratch = f"checkpoint.local.dir={cluster.path}/scratch"
-        run = new_run("launcher=slurm", "launcher.nodes=3", scratch, *overrides)
+        run = new_run("launcher=slurm", "launcher.nodes=3", "recovery.node_timeout=5s", scratch, *overrides)
+
+        run.args.append(f"launcher.exclusions={run.home}/exclusions.json")
 
         def submit(*more, until=None):
             if until is not None:
@@ -80,7 +82,13 @@ def new_job(cluster, new_run):
                 run.advance(until)
             return run.status()["job_id"]
 
-        run.submit = submit
+        def finish(state="finished"):
+            run.gate()
+            cluster.drain(lambda: run.output + run.folder.events.read_text())
+            assert run.status()["state"] == state, run.output
+            return run
+
+        run.submit, run.finish = submit, finish
         return run
 
     return make

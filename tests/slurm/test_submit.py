@@ -1,8 +1,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -87,12 +85,3 @@ def test_what_slurm_refuses_is_told_plainly(new_job):
     run = new_job()
     assert "invalid partition" in keepstep("run", *run.args, "launcher.partition=nowhere", code=2).lower()
     assert run.submit("launcher.sbatch.hold=true")
-
-
-def test_a_users_own_script_runs_the_agents(cluster, new_job):
-    run = new_job("launcher=manual", "launcher.nodes=2")
-    keepstep("run", *run.args)
-    agents = f"srun {sys.executable} -m launch agent {run.path}"
-    subprocess.run(["sbatch", "--nodes=2", f"--output={run.home}/output", f"--wrap={agents}"], check=True)
-    cluster.drain()
-    assert run.status()["state"] == "finished", run.output

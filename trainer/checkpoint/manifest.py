@@ -51,10 +51,15 @@ class Manifest:
     values: int  # in all tensors together
     settings: dict[str, Any]  # those that decide the result
     files: tuple[File, ...]
+    milestone: bool = False
 
     @property
     def key(self) -> Key:
         return self.attempt, self.step
+
+    @property
+    def lasting(self) -> bool:
+        return self.final or self.milestone
 
     @property
     def whole(self) -> bool:
@@ -109,6 +114,7 @@ def from_plain(plain: dict[str, Any]) -> Manifest:
     return Manifest(
         run=str(plain["run"]),
         final=bool(plain["final"]),
+        milestone=bool(plain["milestone"]),
         ranks=ranks,
         values=_number(plain, "values", 1, 2**52),
         settings=dict(plain["settings"]),

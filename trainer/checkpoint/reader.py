@@ -1,7 +1,9 @@
 """Reads one rank's file from the nearest copy that is good. No byte leaves here unverified."""
 
+import errno
 import math
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -17,6 +19,7 @@ from trainer.checkpoint.manifest import File, Manifest
 from trainer.errors import Damage
 
 _FLUSH_BYTES = 2**26
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # what a network file system says while a server fails over
 
 
 class Reader:
@@ -59,6 +62,7 @@ class Reader:
             copy.close()
 
     def _verified(self, what: str, start: int, count: int, xxh3: str) -> bytearray:
+        pauses = [1, 2, 4]
         while self._copies:
             copy = self._copies[0]
             try:
@@ -69,6 +73,10 @@ class Reader:
                 if len(data) != count or xxhash.xxh3_64_hexdigest(data) != xxh3:
                     raise OSError(f"the hash of {what} does not match")
             except OSError as error:
+                if error.errno in _PASSING and copy.tier == "shared" and pauses:
+                    copy.close()
+                    time.sleep(pauses.pop(0))
+                    continue
                 self.problems.append(f"{copy}: {error.strerror or error}")
                 self._copies.pop(0).close()
             else:

@@ -22,7 +22,7 @@ from trainer.progress import Progress
 from trainer.wire import Message
 
 _HOLDS = ("absent", "sealing", "local", "shared")
-_BALLOT = ["unsaved", *(f"wait {t}" for t in TIERS), *(f"{h} {s}" for h in _HOLDS for s in range(SLOTS))]
+_BALLOT = ["unsaved", "slow", *(f"wait {t}" for t in TIERS), *(f"{h} {s}" for h in _HOLDS for s in range(SLOTS))]
 _REMIND_SECONDS = 60
 
 
@@ -52,7 +52,7 @@ class Saver:
     def vote(self, step: int) -> list[float]:
         """This rank's objections. The first call sizes the slots, so it comes after a step's peak in memory."""
         if not self._room:
-            self._room = self._link.ask("slots", bytes=self._snapshots.bytes)
+            self._room = self._link.ask("slots", bytes=self._snapshots.bytes, spare=self._world.spare_gpu_memory())
             self._snapshots.attach(self._room["slots"], self._room["on_disk"])
         now = time.monotonic()
         for news in self._link.settled():
@@ -67,6 +67,8 @@ class Saver:
                 yes.add(f"sealing {slot}")
         if self._durable != step:
             yes.add("unsaved")
+        if self._room["on_disk"] or not self._snapshots.attached:
+            yes.add("slow")
         return [float(item in yes) for item in _BALLOT]
 
     def after_step(self, progress: Progress, tally: list[float]) -> None:
@@ -79,12 +81,15 @@ class Saver:
         for tier in due.difference(tiers):
             self._skip(tier, progress.step, held)
         if slot is not None:
+            if "slow" in yes:
+                self._link.mark("saving")
             self._take(slot, tiers, progress)
 
     def finish(self, progress: Progress) -> None:
         """Returns once this step is durable in the shared tier, however many tries that takes."""
         self._clocks["shared"] = Clock(units.Every(steps=1), -1, 0)
         while True:
+            self._link.mark("saving")
             yes, held = self._count(self._world.add_up(self.vote(progress.step)))
             if "unsaved" not in yes:
                 return

@@ -50,26 +50,26 @@ def current(stored: Sequence[Stored]) -> list[tuple[Path, Manifest]]:
     return line
 
 
-def retained(line: Sequence[Manifest], keep: int, keep_every: int | None) -> set[Key]:
-    """The last `keep`, the first at or after each multiple of `keep_every`, and each that ended the run."""
-    kept = {listing.key for listing in line[-keep:]} | {listing.key for listing in line if listing.final}
-    if keep_every:
-        firsts = {listing.step // keep_every: listing.key for listing in reversed(line)}
-        kept |= {key for multiple, key in firsts.items() if multiple}
-    return kept
+def is_milestone(step: int, line: Sequence[Manifest], every: int | None) -> bool:
+    """The first checkpoint at or after each multiple is one, and stays one whatever `every` becomes."""
+    before = max((listing.step for listing in line if listing.step < step), default=0)
+    return bool(every and step // every > before // every) or any(m.milestone and m.step == step for m in line)
 
 
 def staging(root: Path, key: Key) -> Path:
     return root / f".attempt-{key[0]}" / f"step-{key[1]:08d}"
 
 
-def fence(root: Path, attempt: int | None) -> None:
-    """Clears what earlier attempts left, and makes the folder that `attempt` writes in."""
-    for path in [*root.glob(".attempt-*"), *root.glob(".trash-*")]:
-        if path.name != f".attempt-{attempt}":
-            remove(path)
-    if attempt is not None:
-        make_folder(root / f".attempt-{attempt}")
+def clear(root: Path, attempt: int) -> None:
+    """Removes what the attempts before this one left."""
+    earlier = [path for path in root.glob(".attempt-*") if int(path.name.rpartition("-")[2]) < attempt]
+    for path in [*earlier, *root.glob(".trash-*")]:
+        remove(path)
+
+
+def fence(root: Path, attempt: int) -> None:
+    clear(root, attempt)
+    make_folder(root / f".attempt-{attempt}")
 
 
 def make_folder(path: Path) -> None:
@@ -78,37 +78,40 @@ def make_folder(path: Path) -> None:
         path.mkdir()
 
 
-def commit(root: Path, listing: Manifest) -> None:
-    source = staging(root, listing.key)
+def commit(root: Path, listing: Manifest, attempt: int) -> None:
+    source = staging(root, (attempt, listing.step))
     target = root / source.name
     files.replace(source / manifest.NAME, listing.text())
     files.sync(source)
     # What has the name now stays in view of `scan` until its successor is in place.
-    aside = root / f"{source.name}.replaced-{listing.attempt}"
+    replaced = root / f"{source.name}.replaced-{attempt}"
     with suppress(FileNotFoundError):
-        target.rename(aside)
+        target.rename(replaced)
     source.rename(target)
     files.sync(root)
-    if aside.exists() and not _foreign(aside, listing.run):
-        remove(aside)
+    with suppress(Damage):
+        old = manifest.read(replaced)
+        if old.run != listing.run or (old.lasting and old.settings != listing.settings):
+            return _set_aside(replaced, old)
+    remove(replaced)
 
 
-def prune(root: Path, run: str, keep: int, keep_every: int | None, damaged: Set[Key]) -> None:
+def prune(root: Path, run: str, keep: int, damaged: Set[Key]) -> None:
     """For after a commit. What has no valid manifest of this run is never touched."""
     stored = scan(root, run)
-    kept = retained([listing for _, listing in current(stored) if listing.key not in damaged], keep, keep_every)
+    line = [(path, listing) for path, listing in current(stored) if listing.key not in damaged]
+    kept = {path for path, _ in line[-keep:]} | {path for path, listing in line if listing.lasting}
     for path, _, listing, _ in stored:
-        if listing and listing.key not in kept:
-            remove(path)
+        if listing and path not in kept:
+            _set_aside(path, listing) if listing.lasting else remove(path)
+
+
+def _set_aside(path: Path, listing: Manifest) -> None:
+    """Out of the run's sight. The damage may be a copy that has not finished, and a person may want it."""
+    path.rename(path.with_name(f"aside-step-{listing.step:08d}-{uuid.uuid4().hex[:8]}"))
 
 
 def remove(path: Path) -> None:
     """The rename comes first, so that half a folder is never left under its name."""
     with suppress(FileNotFoundError):
         shutil.rmtree(path.rename(path.with_name(f".trash-{uuid.uuid4().hex}")), ignore_errors=True)
-
-
-def _foreign(folder: Path, run: str) -> bool:
-    with suppress(Damage):
-        return manifest.read(folder).run != run
-    return False

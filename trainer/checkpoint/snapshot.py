@@ -69,7 +69,9 @@ class Snapshots:
         """Hashes the slot and writes its header, which makes it a whole file. For a background thread."""
         if copied:
             copied.synchronize()
-        memory, _ = self._slots[slot].result()
+        memory, views = self._slots[slot].result()
+        if not all(view.sum().isfinite() for view in views):
+            raise FloatingPointError("The weights or Adam's moments are not finite. Try a lower optim.lr")
         data = memoryview(memory)[self._header_bytes :]
         hashed = [c._replace(xxh3=xxhash.xxh3_64_hexdigest(data[c.start :][: c.bytes])) for c in self._chunks]
         memory[: self._header_bytes] = header = layout.header(hashed)

@@ -1,9 +1,9 @@
 """A rank's share of each global batch, read ahead of the step that needs it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,51 +23,55 @@ class Batch:
     inputs: Tensor
     targets: Tensor
     tokens: int  # trained tokens over all ranks
+    samples: range  # their numbers, over all ranks
 
 
 class Batches:
     def __init__(self, config: Config, world: World) -> None:
         self._train, self._val = samples.split(config)
         self._config, self._world = config, world
-        share = -(-config.train.global_batch // world.size)
+        share = -(-config.train.global_batch // config.ranks)  # on fewer nodes than planned, a pass must not grow
         passes = -(-share // max(1, _AUTO_MICRO_TOKENS // config.data.seq_len))
         self._micro = config.train.micro_batch or -(-share // passes)
 
-    def training(self, first_sample: int) -> Iterator[Batch]:
-        size, seed = self._config.train.global_batch, self._config.run.seed
-
-        def read(start: int) -> Batch:
-            mine = self._mine(range(start, start + size))
-            return self._read(self._train, [samples.shuffled(i, len(self._train), seed) for i in mine], size)
-
+    def training(self, first_sample: int, skipped: Container[int] = ()) -> Iterator[Batch]:
+        """`skipped` has the first sample of each batch to pass over."""
+        starts = (s for s in itertools.count(first_sample, self._config.train.global_batch) if s not in skipped)
         with ThreadPoolExecutor(1) as reader:
-            ahead = reader.submit(read, first_sample)
-            for start in itertools.count(first_sample + size, size):
-                batch, ahead = ahead.result(), reader.submit(read, start)
+            ahead = reader.submit(self._shuffled, next(starts), 0)
+            for start in starts:
+                batch, ahead = ahead.result(), reader.submit(self._shuffled, start, 0)
                 yield self._on_device(batch)
+
+    def batch(self, start: int, shift: int) -> Batch:
+        """The share of the rank that is `shift` further on."""
+        return self._on_device(self._shuffled(start, shift))
 
     def held_out(self) -> Iterator[Batch]:
         count, size = min(len(self._val), self._config.eval.max_samples), self._micro * self._world.size
         for start in range(0, count, size):
             chosen = range(start, min(start + size, count))
-            mine = [i * len(self._val) // count for i in self._mine(chosen)]
-            yield self._on_device(self._read(self._val, mine, len(chosen)))
+            yield self._on_device(self._read(self._val, chosen, 0, lambda i: i * len(self._val) // count))
 
-    def _mine(self, numbers: range) -> range:
-        return numbers[self._world.rank :: self._world.size]
+    def _shuffled(self, start: int, shift: int) -> Batch:
+        chosen, seed = range(start, start + self._config.train.global_batch), self._config.run.seed
+        return self._read(self._train, chosen, shift, lambda i: samples.shuffled(i, len(self._train), seed))
 
-    def _read(self, sequences: samples.Sequences, mine: Sequence[int], total: int) -> Batch:
-        """Where `total` does not divide evenly, the shares are padded with sequences of no weight."""
-        passes = -(-total // (self._micro * self._world.size))
+    def _read(self, sequences: samples.Sequences, chosen: range, shift: int, index: Callable[[int], int]) -> Batch:
+        """Where `chosen` does not divide evenly, the shares are padded with sequences of no weight."""
+        ranks = self._world.size
+        passes = -(-len(chosen) // (self._micro * ranks))
         shape, pin = (passes, self._micro, sequences.seq_len), self._world.device.type == "cuda"
+        if pin:
+            torch.cuda.set_device(self._world.device)  # each thread has its own, and pinning opens a context on it
         inputs = torch.zeros(shape, dtype=torch.long, pin_memory=pin)
         targets = torch.full(shape, IGNORE, dtype=torch.long, pin_memory=pin)
         input_rows, target_rows = inputs.flatten(0, 1).numpy(), targets.flatten(0, 1).numpy()
-        for row, index in enumerate(mine):
-            ids = sequences[index]
+        for row, number in enumerate(chosen[(self._world.rank + shift) % ranks :: ranks]):
+            ids = sequences[index(number)]
             input_rows[row], target_rows[row] = ids[:-1], ids[1:]
-        return Batch(inputs, targets, total * sequences.seq_len)
+        return Batch(inputs, targets, len(chosen) * sequences.seq_len, chosen)
 
     def _on_device(self, batch: Batch) -> Batch:
         inputs, targets = (t.to(self._world.device, non_blocking=True) for t in (batch.inputs, batch.targets))
-        return Batch(inputs, targets, batch.tokens)
+        return replace(batch, inputs=inputs, targets=targets)

@@ -45,7 +45,13 @@ def export(run: RunFolder, checkpoint: Path, out: Path, dtype: str) -> None:
             index = {"metadata": {"total_size": size}, "weight_map": where}
             (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         (draft / "config.json").write_text(json.dumps(_describe(config, draft) | {"dtype": dtype}, indent=2))
-        draft.rename(out)
+        for path in draft.glob("*.safetensors"):  # they are made for the owner alone
+            shutil.copymode(draft / "config.json", path)
+        if out.exists():  # a shell may be standing in it
+            for path in list(draft.iterdir()):
+                path.rename(out / path.name)
+        else:
+            draft.rename(out)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

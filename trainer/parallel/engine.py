@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trainer.checkpoint.boxes import Box
 from trainer.data.batches import Batch
+from trainer.parallel.meters import Meters
 
 WEIGHTS = "model/"  # starts the names of the weights; the optimizer's state has other prefixes
 
@@ -27,11 +28,16 @@ class Engine(Protocol):
     Losses and norms stay on the device: no method waits for a GPU.
     """
 
+    meters: Meters
+
     def backward(self, batch: Batch) -> Tensor:
         """Computes the gradient of the mean loss over `batch.tokens`. Returns this rank's summed loss."""
 
     def update(self, lr: float) -> Tensor:
         """Clips, and takes the optimizer's step: the only write to the state. Returns the unclipped norm."""
+
+    def discard(self) -> None:
+        """Drops the gradient, in place of an update."""
 
     def evaluate(self, batch: Batch) -> Tensor:
         """This rank's summed loss."""

@@ -16,6 +16,7 @@ from trainer.data.batches import Batch
 from trainer.model.decoder import Decoder
 from trainer.parallel.buckets import Bucket
 from trainer.parallel.engine import WEIGHTS, Piece
+from trainer.parallel.meters import Meters
 from trainer.parallel.world import World
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -33,7 +34,8 @@ class NativeEngine:
             self.model = Decoder(config.model)
         if config.train.compile or (config.train.compile is None and world.device.type == "cuda"):
             for block in self.model.layers:
-                block.compile(fullgraph=True, dynamic=False)
+                block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
+        self.meters = Meters(self.model, world.device)
         if self._sharded:
             _shard(self.model, world, bf16)
         self.model.to_empty(device=world.device)
@@ -73,8 +75,11 @@ class NativeEngine:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()
-        self._optimizer.zero_grad(set_to_none=not self._buckets)
+        self.discard()
         return norm
+
+    def discard(self) -> None:
+        self._optimizer.zero_grad(set_to_none=not self._buckets)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Tensor:

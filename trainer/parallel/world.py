@@ -1,17 +1,23 @@
 """A rank's place among the others: its device and its process group."""
 
+import json
 import os
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
 
 import pynvml
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import TCPStore
+from torch.distributed.distributed_c10d import _get_default_group
 
-from trainer.wire import Address
+from trainer.wire import Address, background
+
+_NEVER = timedelta(days=7)  # the leader watches from outside, and can tell who is stuck from who waits
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,19 @@ class World:
         if self.size > 1:
             dist.all_reduce(total)
         return total.tolist()
+
+    def position(self, flight_record: Path) -> list[int]:
+        """How many collectives this rank has asked for, and on a GPU has begun. For when the job is stuck."""
+        asked = [_get_default_group()._get_sequence_number_for_group()]  # type: ignore[attr-defined]
+        if self.device.type != "cuda":
+            return asked
+        record = torch._C._distributed_c10d._dump_nccl_trace_json()  # type: ignore[attr-defined]
+        background(flight_record.write_bytes, record)
+        groups = json.loads(record).get("pg_status", {}).values()
+        return [*asked, sum(int(group["last_started_collective"]) for group in groups)]
+
+    def spare_gpu_memory(self) -> int | None:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None
 
 
 def take_device(wanted: str, index: int, deterministic: bool) -> torch.device:
@@ -53,12 +72,12 @@ def open_store(bind: str, host: str, size: int) -> TCPStore:
     """A fresh store on a port that the kernel picks and that stays ours, so no two attempts can meet."""
     listener = socket.create_server((bind, 0), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    return TCPStore(host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return TCPStore(host, port, size, True, _NEVER, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def join(store: TCPStore | Address, rank: int, size: int, device: torch.device) -> World:
     if not isinstance(store, TCPStore):
-        store = TCPStore(store[0], store[1], size, wait_for_workers=False)
+        store = TCPStore(store[0], store[1], size, timeout=_NEVER, wait_for_workers=False)
     backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER, device_id=bound)
     return World(rank, size, device)

@@ -26,7 +26,7 @@ def by_rows(state, ranks):
     return [[piece(n, t, row_share(t.shape, rank, ranks)) for n, t in state.items()] for rank in range(ranks)]
 
 
-def save(root, shares, step=1, attempt=1, run="run", final=False):
+def save(root, shares, step=1, attempt=1, run="run", final=False, milestone=False):
     """`shares` has each rank's pieces."""
     shared.fence(root, attempt)
     shared.make_folder(folder := shared.staging(root, (attempt, step)))
@@ -38,5 +38,7 @@ def save(root, shares, step=1, attempt=1, run="run", final=False):
         copy_to(Reader(files[-1], [PathCopy("memory", root / slot)]), folder / files[-1].name, lambda: True)
         os.close(fd)
     values = sum(map(math.prod, {p.name: p.shape for pieces in shares for p in pieces}.values()))
-    shared.commit(root, Manifest(run, attempt, step, 0, step, final, len(shares), values, {}, tuple(files)))
+    shared.commit(
+        root, Manifest(run, attempt, step, 0, step, final, len(shares), values, {}, tuple(files), milestone), attempt
+    )
     return root / folder.name

@@ -20,8 +20,8 @@ def steps(root):
     return [listing.step for _, listing in shared.current(shared.scan(root, "run"))]
 
 
-def prune(root, keep, every=None):
-    shared.prune(root, "run", keep, every, set())
+def prune(root, keep):
+    shared.prune(root, "run", keep, set())
 
 
 def killed_at(phase, work):
@@ -88,10 +88,18 @@ def test_after_a_rollback_the_stale_higher_step_does_not_count(tmp_path):
 def test_milestones_final_steps_and_other_runs_checkpoints_stay(tmp_path):
     foreign = put(tmp_path, 1, run="another")
     for step in (5, 10, 15, 21, 25, 27, 28, 29):
-        put(tmp_path, step, final=step == 25)
-    prune(tmp_path, keep=2, every=10)
+        line = [listing for _, listing in shared.current(shared.scan(tmp_path, "run"))]
+        put(tmp_path, step, final=step == 25, milestone=shared.is_milestone(step, line, 10 if step < 25 else None))
+        prune(tmp_path, keep=2)
     assert steps(tmp_path) == [10, 21, 25, 28, 29]
     assert not reader.verify(foreign)
+
+
+def test_a_milestone_that_is_given_up_is_set_aside_and_not_deleted(tmp_path):
+    put(tmp_path, 50, milestone=True), put(tmp_path, 20, attempt=2)
+    prune(tmp_path, keep=1)
+    assert steps(tmp_path) == [20]
+    assert reader.verify(next(tmp_path.glob("aside-step-00000050-*"))) == []
 
 
 def test_a_superseded_attempt_cannot_commit(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""`keepstep drill`: rehearses failures on a config."""

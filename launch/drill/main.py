@@ -1,0 +1,105 @@
+"""Runs a config briefly twice, undisturbed and under faults, and compares."""
+
+import math
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from launch import checkpoints, checks, journal, slurm, status, trial
+from launch.drill import faults
+from launch.resolve import resolve
+from trainer import files
+from trainer.checkpoint import manifest
+from trainer.config import Config, Data, Launcher, Model
+from trainer.errors import Damage
+from trainer.folder import RunFolder
+from trainer.wire import Message
+
+_PLANT = "\nfrom launch.drill.faults import plant\n\nplant(Saver)\n"
+_SIGNS = {"damaged checkpoint": ("checkpoint_damaged",), "preemption signal": ("stopping",)}
+
+
+def main(args: list[str]) -> int:
+    if not (config := trial.one_config([arg for arg in args if arg != "--shrink"])):
+        return 0
+    config = _brief(_shrunk(config) if "--shrink" in args else config)
+    slurm.require(config.launcher)
+    config = resolve(config)
+    checks.even_batch(config)
+    with trial.home(config, "drill") as home:
+        checks.space(config, home, 0)
+        calm, rough = (trial.prepare(home / name, config) for name in ("undisturbed", "faults"))
+        with (rough.code / "trainer/checkpoint/saver.py").open("a") as saver:
+            saver.write(_PLANT)
+        print(f"Training {faults.STEPS} steps undisturbed ...", file=sys.stderr)
+        if (about := trial.run_to_end(calm))["state"] != "finished":
+            raise Damage(f"The run fails with no fault: {about['cause']} Its logs: keepstep logs {calm.path}")
+        print(f"Training them again under {len(faults.FAULTS)} faults ...", file=sys.stderr)
+        about = trial.run_to_end(rough)
+        rows = [_outcome(rough, step, fault) for step, fault in faults.FAULTS.items()]
+        print(status.table([("fault", "detected", "training again", "steps lost", "result"), *rows]))
+        same, verdict = _compare(calm, rough) if about["state"] == "finished" else (False, str(about["cause"]))
+        print(f"\n{verdict}")
+        if not same or any(row[-1] != "ok" for row in rows):
+            raise Damage(f"The drill failed. Its logs: keepstep logs {rough.path}")
+    return 0
+
+
+def _shrunk(config: Config) -> Config:
+    """The same layout, precision, optimizer and recovery rules, at a size for any machine's CPU."""
+    was, nodes = config.launcher, min(config.launcher.nodes, 2)
+    procs = min(was.procs_per_node or was.gpus or 1, 2)
+    fewest = was.min_nodes and max(1, nodes - (was.min_nodes < was.nodes))
+    shape = {key: getattr(config.model, key) for key in ("name", "tie_embeddings", "rope_theta", "rope_scaling")}
+    return replace(
+        config,
+        run=replace(config.run, dir=None),
+        model=Model(dim=64, n_layers=2, n_heads=4, n_kv_heads=2, **shape),
+        data=Data(seq_len=32),
+        train=replace(config.train, global_batch=8, micro_batch=None, compile=False, device="cpu"),
+        checkpoint=replace(config.checkpoint, local=replace(config.checkpoint.local, dir=None)),
+        launcher=Launcher(nodes=nodes, spares=min(was.spares, 1), min_nodes=fewest, procs_per_node=procs),
+    )
+
+
+def _brief(config: Config) -> Config:
+    """A tier that is off stays off. The shared tier is always needed, to have a checkpoint to damage."""
+    memory, local, shared = config.checkpoint.memory, config.checkpoint.local, config.checkpoint.shared
+    memory = replace(memory, every="never" if memory.every == "never" else 1)
+    local = replace(local, every="never" if local.every == "never" else faults.EVERY)
+    shared = replace(shared, every=faults.EVERY, keep=2, keep_every=None)
+    return replace(
+        config,
+        run=replace(config.run, init_from=None),
+        train=replace(config.train, steps=faults.STEPS, tokens=None, epochs=None, deterministic=True),
+        optim=replace(config.optim, warmup_steps=faults.STEPS // 2),
+        eval=replace(config.eval, every=0, max_samples=min(config.eval.max_samples, config.train.global_batch)),
+        checkpoint=replace(config.checkpoint, memory=memory, local=local, shared=shared),
+    )
+
+
+def _outcome(run: RunFolder, step: int, fault: str) -> tuple[str, ...]:
+    if not (struck := files.read_json(faults.record(run.path, step))):
+        return fault, "-", "-", "-", "NOT REACHED"
+
+    def first(path: Path, *kinds: str) -> Message | None:
+        after = (row for row in journal.Follower(path).rows() if row["time"] > struck["time"])
+        return next(
+            (r for r in after if r.get("kind") in kinds or (not kinds and r["attempt"] > struck["attempt"])), None
+        )
+
+    noticed = first(run.events, *_SIGNS.get(fault, ("restart", "new_job")))
+    back, resumed = first(run.metrics), first(run.events, "resume", "start")
+    seconds = [f"{row['time'] - struck['time']:.1f} s" if row else "never" for row in (noticed, back)]
+    return fault, *seconds, str(resumed["steps_lost"]) if resumed else "-", "ok" if noticed and back else "FAILED"
+
+
+def _compare(calm: RunFolder, rough: RunFolder) -> tuple[bool, str]:
+    """A file's header holds the hash of each of its chunks."""
+    first, second = (manifest.read(checkpoints.pick(run, faults.STEPS)) for run in (calm, rough))
+    if first.ranks == second.ranks:
+        same = first.files == second.files
+        return same, "The weights match, bit for bit." if same else "The weights DO NOT MATCH."
+    losses = [journal.tail(run.metrics)[-1]["loss"] for run in (calm, rough)]
+    said = f"The run went on with fewer nodes, which rounds differently. Last losses: {losses[0]:.6f}, {losses[1]:.6f}."
+    return math.isclose(*losses, rel_tol=1e-2), said

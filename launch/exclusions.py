@@ -1,0 +1,108 @@
+"""The file of excluded nodes, which runs and people share, and `keepstep nodes`."""
+
+import fcntl
+import getpass
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trainer import files, units
+from trainer.config import Config
+from trainer.errors import UserError, suggest
+from trainer.folder import RunFolder
+
+FORMAT = 1
+_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Entry:
+    since: float
+    until: float
+    evidence: str
+    by: str  # a user, or a run folder
+    by_hand: bool = False
+
+
+def default_file() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "keepstep/exclusions.json")
+
+
+def file_of(run: RunFolder, config: Config) -> Path:
+    return Path(config.resolved.exclusions or run.path / "exclusions.json")
+
+
+def read(file: Path) -> dict[str, Entry]:
+    """The entries that have not expired."""
+    try:
+        plain = files.read_json(file) or {"format": FORMAT, "nodes": {}}
+        if plain["format"] != FORMAT:
+            raise UserError(f"{file} has format {plain['format']}, from a newer release. Upgrade keepstep.")
+        entries = {
+            node: Entry(float(e["since"]), float(e["until"]), str(e["evidence"]), str(e["by"]), bool(e["by_hand"]))
+            for node, e in plain["nodes"].items()
+        }
+        return {node: entry for node, entry in entries.items() if entry.until > time.time() and _NAME.fullmatch(node)}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} is not a list of exclusions ({error!r}). Mend it or delete it.") from None
+
+
+@contextmanager
+def editing(file: Path) -> Iterator[dict[str, Entry]]:
+    file = file.resolve()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    lock = file.with_name(f".{file.name}.lock")
+    if files.create(lock, ""):
+        lock.chmod(0o666)  # over NFS a teammate can lock only what they can write
+    with lock.open("r+") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        yield (entries := read(file))
+        mode = file.stat().st_mode if file.exists() else None
+        files.replace(
+            file, json.dumps({"format": FORMAT, "nodes": {n: asdict(e) for n, e in entries.items()}}, indent=2)
+        )
+        if mode:
+            with suppress(PermissionError):
+                file.chmod(mode)
+
+
+def capped(entries: Mapping[str, Entry], avoid: Sequence[str], pool: Mapping[str, bool], needed: int) -> list[str]:
+    """The nodes of `pool` to keep a job off. Pure.
+
+    People's exclusions always hold. Of the nodes in service, the others take at most half, newest first, and
+    leave the job the nodes that it needs. `avoid` has nodes that have just failed with no blame.
+    """
+    newest = [*avoid, *sorted(entries, key=lambda node: -entries[node].since)]
+    chosen = [node for node in entries if entries[node].by_hand and node in pool]
+    room = min(sum(pool.values()) - needed, len(pool) // 2) - sum(pool[node] for node in chosen)
+    for node in dict.fromkeys(newest):
+        if node in pool and node not in chosen and (room > 0 or not pool[node]):
+            chosen.append(node)
+            room -= pool[node]
+    return chosen
+
+
+def main(action: str, nodes: list[str], file: Path, duration: str, reason: str) -> None:
+    nodes = [node for text in nodes for node in text.split(",")]
+    if bool(nodes) == (action == "list") or not all(map(_NAME.fullmatch, nodes)):
+        raise UserError("Write `keepstep nodes list`, or name each node in full: `keepstep nodes exclude gpu07 gpu08`.")
+    try:
+        seconds = units.seconds(duration)
+    except ValueError as error:
+        raise UserError(f"--for {duration} {error}.") from None
+    if nodes:
+        with editing(file) as entries:
+            for node in nodes:
+                if action == "exclude":
+                    entries[node] = Entry(time.time(), time.time() + seconds, reason, getpass.getuser(), True)
+                elif not entries.pop(node, None):
+                    raise UserError(f"{node} is not excluded in {file}.{suggest(node, entries)}")
+    entries = read(file)
+    print(f"{file}: {len(entries) or 'no'} excluded node{'s' * (len(entries) != 1)}")
+    for node, entry in sorted(entries.items()):
+        print(f"{node}  for {units.show_seconds(entry.until - time.time())} more  by {entry.by}: {entry.evidence}")

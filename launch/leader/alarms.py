@@ -1,0 +1,121 @@
+"""The reasons to save at the next step boundary: a stop, the scheduler, or a node that has to leave."""
+
+import math
+import queue
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from launch import exclusions, scheduler
+from launch.leader.context import Context
+from launch.leader.record import Record
+from launch.recovery import Failure
+from trainer import units
+from trainer.config import Config
+from trainer.errors import UserError
+from trainer.wire import Message, background
+
+_LAST_SECONDS = 4  # before the job's end, the next job matters more than the save
+
+
+class Alarms:
+    """Each new one puts an `alarm` into the leader's inbox."""
+
+    def __init__(self, config: Config, stop_file: Path, inbox: "queue.SimpleQueue[Message]") -> None:
+        self._config, self._stop_file, self._inbox = config, stop_file, inbox
+        self.slurm = scheduler.own_job(config)
+        self.stop: str | None = None
+        self.warning: str | None = None  # the job is about to end, and the run goes on in another
+        self.requeued = self.preempted = self.overdue = self.superseded = False
+        self.tolerated: set[str] = set()  # nodes that are excluded, and used for want of others
+        self._leaving: dict[str, str] = {}
+        self._end, self._ask_at = math.inf, 0.0
+
+    def watch(self, context: Context) -> None:
+        background(self._watch_files, exclusions.file_of(context.run, self._config), context.record)
+        if self.slurm:
+            background(self._watch_job, context.record.state)
+
+    def hear(self, message: Message) -> None:
+        node = message["node"]
+        if message["kind"] == "unfit":
+            if node not in self.tolerated:
+                self._leaving.setdefault(node, f"{node} is unhealthy: {message['cause']}")
+        elif message["name"] != "SIGINT" and (self.slurm or message["name"] == "SIGUSR2"):
+            self._ask_at = self._ask_at if self.warning else 0
+            self.warning = self.warning or f"{node} got {message['name']}"
+        else:
+            self.stop = self.stop or f"{node} got {message['name']}"
+        self._ring()
+
+    def slow(self, node: str, cause: str, context: Context) -> None:
+        """A slow node is better than none, so it leaves only for a spare."""
+        if node not in self._leaving and node not in self.tolerated:
+            spare = len(context.known.spares) > len(self._leaving.keys() & set(context.known.roster))
+            context.record.event("node_slow", f"{cause}.{' There is no spare for it.' * (not spare)}", node=node)
+            if spare:
+                self._leaving[node] = cause
+                self._ring()
+            else:
+                self.tolerated.add(node)
+
+    def cause(self, roster: Collection[str]) -> str | None:
+        return self.stop or self.warning or next((why for n, why in self._leaving.copy().items() if n in roster), None)
+
+    def failure(self, step: int, roster: Collection[str]) -> Failure | None:
+        """What follows the save. None is a stop."""
+        if self.warning:
+            self.ask_slurm()
+        if self.stop:
+            return None
+        if self.warning:
+            return Failure("paused", step, f"Saved step {step}: {self.warning}")
+        node = next(node for node in roster if node in self._leaving)  # any other rings again
+        return Failure("unfit", step, self._leaving[node], (node,))
+
+    def ask_slurm(self) -> None:
+        """A signal alone does not tell scancel from preemption or a requeue."""
+        if self.slurm and (standing := self.slurm.standing()):
+            self._end, self.requeued, self.preempted = standing.end, standing.requeued, standing.preempted
+            if standing.preempted:
+                self.warning = "the job is preempted"
+            if standing.cancelled:
+                self.stop = self.stop or "the job was cancelled"
+                with suppress(OSError):
+                    self._stop_file.touch()
+
+    def _ring(self) -> None:
+        self._inbox.put({"kind": "alarm"})
+
+    def _watch_files(self, file: Path, record: Record) -> None:
+        while not self.superseded:
+            with suppress(UserError, OSError):
+                if not self.stop and self._stop_file.exists():
+                    self.stop = "`keepstep stop` was called"
+                    self._ring()
+                self.superseded = record.superseded()
+                for node, entry in exclusions.read(file).items():
+                    if node not in self._leaving and (entry.by_hand or node not in self.tolerated):
+                        self._leaving[node] = f"{node} is excluded ({entry.evidence})"
+                        self._ring()
+            time.sleep(0.3)
+        self._ring()
+
+    def _watch_job(self, state: Message) -> None:
+        """Our own deadline needs no signal. SLURM is asked again before it rings, since limits can be raised."""
+        launcher, began = self._config.launcher, time.time()
+        while not self.overdue:
+            if time.monotonic() > self._ask_at:
+                self._ask_at = time.monotonic() + 300
+                self.ask_slurm()
+            lead = min(scheduler.lead_time(launcher, state), (self._end - began) * 0.75)
+            if not self.warning and time.time() > self._end - lead:
+                end = self._end
+                self.ask_slurm()
+                if self._end <= end:
+                    self.warning = f"the time limit is {units.show_seconds(self._end - time.time())} away"
+                    self._ring()
+            self.overdue = not (self.stop or self.requeued) and time.time() > self._end - _LAST_SECONDS
+            time.sleep(0.2)
+        self._ring()

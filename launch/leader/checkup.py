@@ -1,0 +1,155 @@
+"""Tests the nodes of a job: a quick form before each round, and the full one of `keepstep check`."""
+
+import json
+import queue
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from launch import checks
+from launch.leader.nodes import ANSWER_SECONDS, Nodes
+from trainer import files
+from trainer.config import Config
+from trainer.folder import RunFolder
+from trainer.units import show_size
+from trainer.wire import Message
+
+_SLOW = {"cuda": 0.6, "cpu": 0.25}  # of the median node's speed. Cores are often shared, and GPUs are not.
+_FIRST_SECONDS = 1200  # for the first answers, which wait for torch to be imported
+
+Pair = tuple[str, str]
+
+
+class Finding(NamedTuple):
+    node: str
+    test: str
+    passed: bool
+    figure: str
+
+
+def quick(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str]) -> dict[str, str]:
+    """Why each node that fails is unfit."""
+    _, findings = _compute(run, config, nodes, names)
+    return {found.node: f"{found.test}: {found.figure}" for found in findings if not found.passed}
+
+
+def full(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str], absent: Sequence[str]) -> None:
+    findings = [Finding(node, "agent", False, "it never joined") for node in absent]
+    device, found = _compute(run, config, nodes, names)
+    findings += found
+
+    def measure(pairs: Sequence[Pair]) -> list[float]:
+        results = _task(run, config, nodes, "all_reduce", pairs)
+        return [
+            min(r["bytes_per_s"] * r["right"] if "right" in r else 0 for n in pair for r in results[n])
+            for pair in pairs
+        ]
+
+    speeds = bandwidths(names, measure, _SLOW[device])
+    for node, speed in speeds.items():
+        passed = speed > _SLOW[device] * statistics.median_high(speeds.values())
+        figure = f"{show_size(speed)}/s with its best partner" if speed else "it failed with each partner"
+        findings.append(Finding(node, "all-reduce", passed, figure))
+    findings += _storage(config, nodes, names)
+    files.replace(run.path / "check.json", json.dumps(findings))
+
+
+def bandwidths(
+    names: Sequence[str], measure: Callable[[Sequence[Pair]], Sequence[float]], slow: float
+) -> dict[str, float]:
+    """Each node's best over several partners. A bad node is slow with all, and a good one only with the bad.
+
+    Each is paired with both its neighbours in a ring. One that is slow with both then gets the best node.
+    """
+    best = dict.fromkeys(names if len(names) > 1 else (), 0.0)
+
+    def run_rounds(pairs: list[Pair]) -> None:
+        while pairs:
+            busy: set[str] = set()
+            now, later = list[Pair](), list[Pair]()
+            for pair in pairs:
+                (now if busy.isdisjoint(pair) else later).append(pair)
+                busy.update(now[-1])
+            for pair, speed in zip(now, measure(now), strict=True):
+                best.update({node: max(best[node], speed) for node in pair})
+            pairs = later
+
+    if best:
+        run_rounds([(names[i - 1], names[i]) for i in range(len(names) == 2, len(names))])
+        good = [
+            node for node in sorted(best, key=best.__getitem__, reverse=True) if best[node] > slow * max(best.values())
+        ]
+        run_rounds([(node, good[i % len(good)]) for i, node in enumerate(best.keys() - good) if good])
+    return best
+
+
+def _compute(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str]) -> tuple[str, list[Finding]]:
+    results = _task(run, config, nodes, "product", [(node,) for node in names])
+    device, findings = max(result.get("device", "cpu") for node in names for result in results[node]), []
+    speeds = {node: min(result.get("flops", 0) for result in results[node]) for node in names}
+    for node, speed in speeds.items():
+        share = speed / (statistics.median_high(speeds.values()) or 1)
+        wrong = [result.get("cause", "a wrong answer") for result in results[node] if not result.get("right")]
+        figure = wrong[0] if wrong else f"{speed / 1e9:,.0f} GFLOP/s, {share:.0%} of the median"
+        findings.append(Finding(node, "matrix product", not wrong and share > _SLOW[device], figure))
+    for node, answer in nodes.poll("gpu_health", dict.fromkeys(names, Message()), ANSWER_SECONDS).items():
+        fine = f"{answer['gpus']} GPUs are healthy" if answer["gpus"] else "no GPU in use"
+        findings.append(Finding(node, "GPU health", not answer["problems"], "; ".join(answer["problems"]) or fine))
+    return device, findings
+
+
+def _storage(config: Config, nodes: Nodes, names: Sequence[str]) -> Iterator[Finding]:
+    whole = checks.CHECKPOINT_BYTES_PER_PARAMETER * config.model.parameters
+    share = whole // config.launcher.nodes
+    needs = {
+        "memory": 2 * share,
+        "local": 2 * min(2, len(names)) * share,
+        "shared": (config.checkpoint.shared.keep + 1) * whole,
+    }
+    for tier, need in needs.items():
+        if tier == "shared" or getattr(config.checkpoint, tier).every != "never":
+            answers = nodes.poll("storage", {node: {"tier": tier} for node in names}, ANSWER_SECONDS)
+            for node in names:
+                found = answers.get(node, {"error": "no answer"})
+                figure = found.get("error") or (
+                    f"writes {show_size(found['write'])}/s, reads {show_size(found['read'])}/s, "
+                    f"{show_size(found['free'])} free, needs {show_size(need)}"
+                )
+                yield Finding(node, f"{tier} tier", found.get("free", -1) >= need, figure)
+
+
+def _task(
+    run: RunFolder, config: Config, nodes: Nodes, task: str, groups: Sequence[Sequence[str]]
+) -> Mapping[str, list[Message]]:
+    """Runs the task on each group's workers, as a world of their own. A worker that fails gives a `cause`."""
+    per_node, number = config.resolved.procs_per_node, -time.monotonic_ns()  # no attempt has this number
+    group_of = {node: group for group in groups for node in group}
+    for node, group in group_of.items():
+        world = {"ranks": len(group) * per_node, "first_rank": group.index(node) * per_node}
+        nodes.tell(node, "start", task=task, folder=str(run.path), attempt=number, **world)
+    results: defaultdict[str, list[Message]] = defaultdict(list)
+    waiting = set(group_of)
+    deadline = time.monotonic() + (_FIRST_SECONDS if task == "product" else ANSWER_SECONDS)
+    while waiting := waiting & nodes.members.copy().keys():
+        try:
+            message = nodes.inbox.get(timeout=max(0, deadline - time.monotonic()))
+        except queue.Empty:
+            break
+        if message.get("attempt") != number:
+            continue
+        node = message["node"]
+        if message["kind"] == "store":
+            for partner in group_of[node]:
+                nodes.tell(partner, "store", address=message["address"])
+        elif message["kind"] in ("done", "error", "died"):
+            results[node].append(message)
+            if message["kind"] != "done":
+                waiting -= set(group_of[node])
+            elif len(results[node]) == per_node:
+                waiting.discard(node)
+            if len(waiting) < len(group_of) / 2:
+                deadline = min(deadline, time.monotonic() + ANSWER_SECONDS)
+    nodes.poll("halt", dict.fromkeys(group_of, Message()), ANSWER_SECONDS)
+    return {node: results[node] + [{"cause": "no answer"}] * (per_node - len(results[node])) for node in group_of}

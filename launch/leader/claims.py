@@ -1,0 +1,44 @@
+"""Each attempt is claimed by the exclusive creation of a file, which also carries what is known to the next leader."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from launch.recovery import Failure, Known
+from trainer import files
+from trainer.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Claim:
+    number: int = 0
+    job: int = 0
+    round: str = ""  # a requeued job keeps its number, and starts a new round
+    action: str = ""
+    known: Known = field(default_factory=Known)
+
+
+def newest_first(run: RunFolder) -> Iterator[Claim]:
+    for number in range(latest_number(run), 0, -1):
+        plain = files.read_json(run.attempts / f"{number:04d}.json")
+        known = {name: _tuples(value) for name, value in plain.get("known", {}).items()}
+        known["failures"] = tuple(Failure(**f | {"nodes": tuple(f["nodes"])}) for f in known.get("failures", ()))
+        yield Claim(number, plain.get("job", 0), plain.get("round", ""), plain.get("action", ""), Known(**known))
+
+
+def latest_number(run: RunFolder) -> int:
+    return max((int(path.stem) for path in run.attempts.glob("[0-9]*.json")), default=0)
+
+
+def make(run: RunFolder, claim: Claim) -> bool:
+    return files.create(run.attempts / f"{claim.number:04d}.json", json.dumps(asdict(claim) | {"time": time.time()}))
+
+
+def superseded(run: RunFolder, number: int) -> bool:
+    return (run.attempts / f"{number + 1:04d}.json").exists()
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

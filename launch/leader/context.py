@@ -1,0 +1,29 @@
+"""What the parts of a leader share for the length of one attempt."""
+
+import time
+from dataclasses import dataclass, field
+
+from launch.leader.nodes import Nodes
+from launch.leader.record import Record
+from launch.recovery import Known
+from trainer.checkpoint.cadence import TIERS
+from trainer.checkpoint.manifest import Key
+from trainer.config import Config
+from trainer.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Context:
+    run: RunFolder
+    config: Config
+    nodes: Nodes
+    record: Record
+    attempt: int
+    known: Known
+    # These pass from attempt to attempt. A new leader finds them out again.
+    damaged: dict[Key, str] = field(default_factory=dict)
+    saved_at: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TIERS, time.monotonic()))
+
+    @property
+    def ranks(self) -> int:
+        return len(self.known.active) * self.config.resolved.procs_per_node

@@ -1,0 +1,41 @@
+"""Calls the site's own program on each event. Event text reaches it as data, never through a shell."""
+
+import json
+import os
+import queue
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.wire import Message, background
+
+_SECONDS = 60  # for one call
+_BACKLOG = 100
+_CLOSE_SECONDS = 20
+
+
+class Hook:
+    """One call at a time, on a thread of its own, so that a slow program holds up nothing."""
+
+    def __init__(self, command: Sequence[str], run: Path) -> None:
+        self._command, self._run = command, str(run)
+        self._events = queue.SimpleQueue[Message | None]()
+        self._thread = background(self._work)
+
+    def call(self, event: Message) -> None:
+        if self._command and (self._events.qsize() < _BACKLOG or not event["kind"].startswith("checkpoint")):
+            self._events.put(event | {"run": self._run})
+
+    def close(self) -> None:
+        self._events.put(None)
+        self._thread.join(_CLOSE_SECONDS)
+
+    def _work(self) -> None:
+        while event := self._events.get():
+            env = {"KEEPSTEP_EVENT": event["kind"], "KEEPSTEP_NODE": event.get("node", ""), "KEEPSTEP_RUN": self._run}
+            try:
+                text = json.dumps(event) + "\n"
+                subprocess.run(self._command, input=text, text=True, env=os.environ | env, timeout=_SECONDS, check=True)
+            except (OSError, subprocess.SubprocessError) as error:
+                print(f"recovery.on_event failed on a {event['kind']} event: {error}", file=sys.stderr, flush=True)

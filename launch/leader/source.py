@@ -1,0 +1,106 @@
+"""The step that an attempt starts from: chooses it, tells the workers where it is, and reports how the load went."""
+
+import time
+
+from launch.leader.catalog import NEARNESS, Catalog
+from launch.leader.context import Context
+from launch.leader.nodes import ANSWER_SECONDS
+from trainer.checkpoint import shared
+from trainer.checkpoint.cadence import TIERS
+from trainer.checkpoint.manifest import Key
+from trainer.errors import Damage
+from trainer.wire import Message
+
+
+class Source:
+    def __init__(self, context: Context) -> None:
+        self._context, nodes, damaged = context, context.nodes, context.damaged
+        self._peers = {name: member.replicas for name, member in nodes.members.copy().items()}
+        answers = nodes.ask("holdings", {node: {} for node in context.known.roster}, ANSWER_SECONDS)
+        stored = shared.scan(context.run.checkpoints, context.run.id)
+        self._line = shared.current(stored)
+        self.catalog = Catalog({n: answer["holdings"] for n, answer in answers.items()}, self._line, context.attempt)
+        self.listing = self.catalog.newest(damaged.keys())
+        for entry in stored:
+            if entry.problem and entry.step >= self.step and (0, entry.step) not in damaged:
+                self._give_up_on((0, entry.step), entry.problem)
+        had = context.record.state["checkpoints"].get("shared")
+        if not self.listing and (damaged or had):
+            found = "; ".join(damaged.values()) or f"step {had} was saved, and {context.run.checkpoints} is now empty"
+            raise Damage(
+                f"No checkpoint of this run is good: {found}. Put back a good one, or start afresh in a new run.dir."
+            )
+        self._newest = self.step
+        if (last := context.known.failures[-1:]) and last[0].kind == "anomaly" and not last[0].recurred:
+            # A bad update shows only in the step after it, so that update is replayed too.
+            self.listing = self.catalog.newest(damaged.keys(), before=last[0].step) or self.listing
+        self._on_disk = self.catalog.newest_on_disk(damaged.keys())
+        self._loaded: list[Message] = []
+
+    @property
+    def step(self) -> int:
+        return self.listing.step if self.listing else 0
+
+    @property
+    def last_shared(self) -> int:
+        usable = (m.step for _, m in self._line if m.step <= self.step and m.key not in self._context.damaged)
+        return max(usable, default=0)
+
+    def for_workers(self) -> Message:
+        steps = {"memory": self.step, "local": self._on_disk[1] if self._on_disk else 0, "shared": self.last_shared}
+        return {
+            "resuming": bool(self.listing),
+            "slot": self.listing and self.catalog.slot(self.listing.key),
+            "last_saves": {t: {"step": steps[t], "age": time.monotonic() - self._context.saved_at[t]} for t in TIERS},
+        }
+
+    def answer(self, need: Message) -> None:
+        assert self.listing
+        files = self.catalog.source(self.listing.key, need["node"], need["rows"], self._peers)
+        self._context.nodes.tell(need["node"], "source", rank=need["rank"], **files)
+
+    def damaged(self, cause: str) -> None:
+        if not self.listing:
+            raise Damage(f"The checkpoint of run.init_from is damaged: {cause}")
+        self._give_up_on(self.listing.key, cause)
+
+    def loaded(self, message: Message, device: str) -> None:
+        self._loaded.append(message)
+        if len(self._loaded) == self._context.ranks:
+            self._announce(device)
+            self._context.nodes.tell_all("prune", through=[self._context.attempt, -1], keep=self._on_disk)
+
+    def _announce(self, device: str) -> None:
+        record, ranks, step = self._context.record, self._context.ranks, self.step
+        for problem in sorted({problem for message in self._loaded for problem in message["problems"]}):
+            record.event(
+                "checkpoint_damaged", f"Took another copy of step {step}: {problem}.", step=step, cause=problem
+            )
+        lost = max(0, record.last_step - step)
+        about = {"attempt": self._context.attempt, "step": step, "ranks": ranks, "device": device, "steps_lost": lost}
+        where = f"{ranks} {device.upper()} rank{'s' * (ranks > 1)}"
+        again = f" Steps to take again: {lost}." * bool(lost)
+        if self.listing:
+            far = max((tier for message in self._loaded for tier in message["tiers"]), key=NEARNESS.index)
+            replicas = sorted(message["rank"] for message in self._loaded if "replica" in message["tiers"])
+            tier = "local" if far == "replica" else far
+            note = f" ({len(replicas)} of them from another node's copy)" if replicas else ""
+            text = f"Resumed from step {step}, from the {tier} tier, on {where}{note}.{again}"
+            record.event("resume", text, **about, tier=tier, replica_ranks=replicas)
+        else:
+            origin = self._context.config.run.init_from or "fresh weights"
+            unsaved = " No step had been saved." * bool(lost)
+            record.event("start", f"Started from {origin} on {where}.{unsaved}{again}", **about)
+        for tier, had in record.state["checkpoints"].items():
+            if had > self._newest:
+                record.event(
+                    "checkpoint_lost", f"Step {had} of the {tier} tier is gone or damaged.", tier=tier, step=had
+                )
+        record.update(
+            state="running", checkpoints={t: min(had, step) for t, had in record.state["checkpoints"].items()}
+        )
+
+    def _give_up_on(self, key: Key, cause: str) -> None:
+        self._context.damaged[key] = cause
+        text = f"Step {key[1]} is damaged: {cause}."
+        self._context.record.event("checkpoint_damaged", text, step=key[1], cause=cause)

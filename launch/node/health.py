@@ -1,0 +1,101 @@
+"""The health of this node's GPUs, through NVML, and of the storage under its tiers."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from trainer.wire import Message
+
+_POLL_SECONDS = 20
+_POLLS = 3  # in a row, so that a moment's throttling moves nothing
+_SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80  # hardware, thermal and power brake. The usual power cap is no fault.
+_PROBE_BLOCKS, _BLOCK = 16, 2**22
+
+
+def gpus() -> list[str]:
+    """The index or UUID of each that this job may use."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        every = list(map(str, range(pynvml.nvmlDeviceGetCount())))
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return every if visible is None else [name for name in visible.split(",") if name not in ("", "-1")]
+    return []
+
+
+def gpu_problems() -> list[str]:
+    problems = []
+    for name in gpus():
+        for test in (_ecc, _remapping, _throttling, _temperature):
+            try:
+                gpu = (
+                    pynvml.nvmlDeviceGetHandleByIndex(int(name))
+                    if name.isdigit()
+                    else pynvml.nvmlDeviceGetHandleByUUID(name)
+                )
+                problems += [f"GPU {name} {problem}" for problem in test(gpu)]
+            except pynvml.NVMLError as error:  # most mean only that this model cannot tell
+                if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+                    problems.append(f"GPU {name} is lost, or needs a reset")
+                    break
+    return problems
+
+
+def _ecc(gpu: Any) -> Iterator[str]:
+    kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    if count := pynvml.nvmlDeviceGetTotalEccErrors(gpu, *kind):
+        yield f"has had {count} uncorrected ECC errors since its last reset"
+
+
+def _remapping(gpu: Any) -> Iterator[str]:
+    *_, pending, failed = pynvml.nvmlDeviceGetRemappedRows(gpu)
+    if pending or failed:
+        yield "failed to remap a row of memory" if failed else "needs a reset to remap a row of memory"
+
+
+def _throttling(gpu: Any) -> Iterator[str]:
+    if reasons := pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu) & _SLOWDOWNS:
+        yield f"is throttled by heat or its power supply (reasons {reasons:#x})"
+
+
+def _temperature(gpu: Any) -> Iterator[str]:
+    degrees = pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU)
+    if degrees >= pynvml.nvmlDeviceGetTemperatureThreshold(gpu, pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN):
+        yield f"is at {degrees} °C, where it slows down"
+
+
+def watch(report: Callable[[str], None]) -> None:
+    """For a thread of its own: NVML can hang on a GPU that is failing."""
+    in_a_row = 0
+    while gpus():
+        time.sleep(_POLL_SECONDS)
+        problems = gpu_problems()
+        in_a_row = in_a_row + 1 if problems else 0
+        if in_a_row >= _POLLS:
+            report("; ".join(problems))
+
+
+def storage(folder: Path | None) -> Message:
+    """Writes 64 MiB and reads it back, past the page cache. With no folder, in memory."""
+    block = os.urandom(_BLOCK)
+    try:
+        with tempfile.TemporaryFile(dir=folder) if folder else open(os.memfd_create("probe"), "w+b") as file:
+            began = time.perf_counter()
+            file.writelines([block] * _PROBE_BLOCKS)
+            file.flush()
+            os.fsync(file.fileno())
+            written = time.perf_counter()
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            if any(os.pread(file.fileno(), _BLOCK, i * _BLOCK) != block for i in range(_PROBE_BLOCKS)):
+                return {"error": "what was written came back changed"}
+            size, read = _BLOCK * _PROBE_BLOCKS, time.perf_counter()
+        free = {"free": shutil.disk_usage(folder).free} if folder else {}
+        return {"write": size / (written - began), "read": size / (read - written), **free}
+    except OSError as error:
+        return {"error": f"{folder}: {error.strerror}"}

@@ -1,0 +1,67 @@
+"""Short jobs that a command waits for, in a folder of their own: those of `keepstep check` and `drill`."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from launch import code, compose, jobs, local, slurm, status
+from launch.display import Display
+from trainer.config import Config
+from trainer.errors import UserError
+from trainer.folder import RunFolder
+
+
+def one_config(args: list[str]) -> Config | None:
+    """None if a flag such as --help has done the work."""
+    configs = [config for config, _ in compose.compose(args)]
+    if len(configs) > 1 or any(config.launcher.kind == "manual" or config.launcher.dry_run for config in configs):
+        raise UserError("This takes one config, with launcher=local or launcher=slurm, and no launcher.dry_run.")
+    return configs[0] if configs else None
+
+
+@contextmanager
+def home(config: Config, name: str) -> Iterator[Path]:
+    """Beside the run folder, so on its storage. After an error it stays, for its logs."""
+    parent = Path(config.run.dir).parent if config.run.dir else Path("runs").absolute()
+    made = not parent.exists()
+    parent.mkdir(parents=True, exist_ok=True)
+    yield (path := Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent)))
+    shutil.rmtree(path)
+    if made:
+        with suppress(OSError):
+            parent.rmdir()
+
+
+def prepare(path: Path, config: Config) -> RunFolder:
+    """It calls nobody's `on_event`, and its exclusions are its own."""
+    folder = RunFolder(path)
+    folder.make()
+    code.freeze(folder)
+    run, recovery = replace(config.run, dir=str(folder.path)), replace(config.recovery, on_event=[])
+    folder.freeze(replace(config, run=run, recovery=recovery, resolved=replace(config.resolved, exclusions=None)))
+    return folder
+
+
+def run_to_end(folder: RunFolder) -> dict[str, object]:
+    config, job = folder.config(), jobs.claim(folder)
+    if config.launcher.kind == "local":
+        local.run(folder, config, job, Display(folder, config, quiet=True))
+        if local.interrupted:
+            raise KeyboardInterrupt
+        return status.describe(folder, job_is_over=True)
+    slurm.check(folder, config)
+    print(f"Waiting for job {slurm.submit(folder, config, job)} ...", file=sys.stderr)
+    try:
+        while jobs.live(folder):
+            time.sleep(2)
+    except KeyboardInterrupt:
+        if (last := jobs.latest(folder)) and last.id:
+            subprocess.run(["scancel", last.id], check=False)
+        raise
+    return status.describe(folder)

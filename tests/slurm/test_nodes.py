@@ -1,0 +1,101 @@
+"""Nodes that lose power or their network."""
+
+import pytest
+
+from tests.harness import keepstep, wait_for
+
+pytestmark = pytest.mark.slurm
+SAVING = "checkpoint.local.every=8", "checkpoint.shared.every=never"
+
+
+def at_step_10(run, *overrides):
+    job_id = run.submit(*SAVING, *overrides, until=8)
+    run.saved("local", 8)
+    run.advance(10)
+    return job_id
+
+
+@pytest.mark.parametrize("who", ["batch host", "leader"])
+def test_a_spare_takes_over_from_the_peer_copy(cluster, new_job, undisturbed, who):
+    run = new_job("launcher.spares=1")
+    if who == "leader":  # the others come late, so that the leader trains
+        run.patch("launch/node/main.py", "import time\ntime.sleep(0 if socket.gethostname() == 'node2' else 4)")
+    job_id = at_step_10(run)
+    victim = run.leader() if who == "leader" else cluster.job(job_id)["BatchHost"]
+    before = [worker["node"] for worker in run.status()["workers"]]
+    cluster("kill-node", victim)
+    run.wait(run.resumes)
+    status = run.status()
+    assert [w["node"] for w in status["workers"]] == ["node4" if node == victim else node for node in before]
+    assert (status["job_id"], status["excluded_nodes"]) == (job_id, [victim])
+    run.finish().assert_same_bits(undisturbed())
+    (resume,) = run.events("resume")
+    assert (resume["step"], resume["tier"], resume["replica_ranks"]) == (8, "local", [before.index(victim)])
+
+
+def test_with_no_spare_it_goes_on_with_fewer_nodes_if_allowed(cluster, new_job, undisturbed):
+    run = new_job("launcher.min_nodes=2", "parallel=fsdp", "train.micro_batch=4")
+    job_id = at_step_10(run)
+    cluster("kill-node", "node2")
+    run.finish().assert_close(undisturbed())
+    assert [(event["step"], event["ranks"]) for event in run.events("resume")] == [(8, 2)]
+    assert run.status()["job_id"] == job_id
+
+
+def test_with_no_spare_a_new_job_runs_without_the_node_and_so_do_later_runs(cluster, new_job, undisturbed):
+    run = new_job()
+    job_id = at_step_10(run)
+    cluster("kill-node", "node1")
+    run.finish().assert_same_bits(undisturbed())
+    successor = run.status()["job_id"]
+    assert successor != job_id and cluster.job(successor)["ExcNodeList"] == "node1"
+    assert run.events("resume")[0]["step"] == 8
+
+    cluster("start-node", "node1")
+    file = run.home / "exclusions.json"
+    assert "Lost contact with node1" in keepstep("nodes", "list", "--file", file)
+    keepstep("nodes", "exclude", "of-another-cluster", "--file", file)
+    later = new_job().submit(f"launcher.exclusions={file}", "launcher.sbatch.hold=true")
+    assert cluster.job(later)["ExcNodeList"] == "node1"
+
+
+@pytest.mark.parametrize("dead", [["node1", "node2", "node3"], ["node1", "node2"]], ids=["all", "most"])
+def test_when_nodes_die_together_the_run_comes_back_and_blames_none(cluster, new_job, undisturbed, dead):
+    run = new_job("checkpoint.shared.every=8")
+    run.submit(until=8)
+    run.saved("shared", 8)
+    run.advance(10)
+    for node in dead:
+        cluster("cut", node)
+    for node in dead:
+        cluster("kill-node", node)
+    wait_for(lambda: cluster.slurm("sinfo", "-h", "-N", "-pmain", "-o%t").count("down") == len(dead), pause=0.5)
+    for node in dead:
+        cluster("start-node", node)
+    run.finish().assert_same_bits(undisturbed())
+    assert run.resumes() == [(8, "shared")] and run.status()["excluded_nodes"] == []
+
+
+@pytest.mark.parametrize("layout", ["nodes=3", "nodes=1"], ids=["one of four", "one of two"])
+def test_a_leader_that_is_cut_off_cannot_take_the_run(cluster, new_job, undisturbed, layout):
+    run = new_job(f"launcher.{layout}", f"launcher.procs_per_node={3 // int(layout[-1])}", "launcher.spares=1")
+    run.patch("launch/node/main.py", "import time\ntime.sleep(0 if socket.gethostname() == 'node1' else 4)")
+    at_step_10(run)
+    assert run.leader() == "node1"
+    cluster("cut", "node1")
+    run.wait(run.resumes)
+    cluster("heal", "node1")
+    wait_for(lambda: " agent " not in cluster("exec", "node1", "ps", "-ww", "-Cpython,python3", "-oargs=", check=False))
+    run.finish().assert_same_bits(undisturbed())
+    assert run.restarts() == [("lost", "node1")] and run.status()["excluded_nodes"] == ["node1"]
+
+
+def test_when_every_agent_is_killed_the_script_hands_the_run_on(cluster, new_job, undisturbed):
+    run = new_job("launcher.nodes=1", "launcher.procs_per_node=3")
+    at_step_10(run)
+    worker = run.worker(0)
+    for _ in range(2):  # its fork server, then its agent
+        worker["pid"] = int(cluster("exec", worker["node"], "ps", "-oppid=", worker["pid"]))
+    cluster.signal(worker, "KILL")
+    run.finish().assert_same_bits(undisturbed())
+    assert len(run.events("new_job")) == 1

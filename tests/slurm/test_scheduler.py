@@ -1,0 +1,113 @@
+"""Preemption, time limits, and the commands that run as jobs."""
+
+import sys
+
+import pytest
+
+from tests.harness import SMALL, STEPS, keepstep
+from tests.saboteurs import AT_A_STEP
+
+pytestmark = pytest.mark.slurm
+
+# The copier stalls while `<run>/../stall` exists.
+STALL = """
+def _stalled(self, tier, *args, copy=Copier._copy):
+    while tier == "shared" and (self._run.path.parent / "stall").exists():
+        time.sleep(0.05)
+    return copy(self, tier, *args)
+Copier._copy = _stalled
+"""
+
+
+def preempt(cluster):
+    cluster.slurm("sbatch", "--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
+
+
+def test_preemption_and_a_signal_to_one_rank_lose_no_step(cluster, new_job, undisturbed):
+    run = new_job("checkpoint.shared.every=never")
+    run.patch(
+        "trainer/loop.py", AT_A_STEP.format(when="(step, rank) == (20, 1)", then="os.kill(0, 12), os.kill(0, 12)")
+    )
+    run.submit(until=10)
+    preempt(cluster)
+    run.wait(run.resumes)
+    run.finish().assert_same_bits(undisturbed())
+    assert [step for step, _ in run.resumes()] == [11, 20] and len(run.rows()) == STEPS
+    assert "preempted" in run.events("restart")[0]["cause"]
+    assert len(list(run.folder.jobs.glob("*.json"))) == 3 and run.status()["restarts"] == 0
+
+
+def test_a_save_that_outlasts_the_grace_says_what_was_lost(cluster, new_job, undisturbed):
+    run = new_job("checkpoint.shared.every=8", "checkpoint.local.every=never")
+    run.patch("launch/node/copier.py", STALL)
+    run.submit(until=8)
+    run.saved("shared", 8)
+    (run.home / "stall").touch()
+    run.advance(10)
+    preempt(cluster)
+    run.wait(run.resumes)
+    (run.home / "stall").unlink()
+    run.finish().assert_same_bits(undisturbed())
+    assert [(event["step"], event["steps_lost"]) for event in run.events("resume")] == [(8, 3)]
+
+
+def test_our_own_deadline_saves_before_a_time_limit_with_no_warning(cluster, new_job, undisturbed):
+    run = new_job("launcher.time=1m", "checkpoint.shared.every=5")
+    job_id = run.submit(until=10)
+    run.wait(run.resumes)
+    assert "the time limit is" in run.events("stopping")[0]["text"]
+    assert cluster.job(job_id)["JobState"] == "COMPLETED"
+    run.finish().assert_same_bits(undisturbed())
+    assert len(run.rows()) == STEPS
+
+
+def test_a_users_own_script_is_requeued(cluster, new_job, undisturbed):
+    run = new_job("launcher=manual")
+    run.gate(10)
+    keepstep("run", *run.args)
+    agents = f"--wrap=srun {sys.executable} -m launch agent {run.path}"
+    job_id = cluster.slurm("sbatch", "--parsable", "--nodes=3", f"--output={run.home}/output", agents)
+    run.advance(10)
+    cluster.slurm("scancel", "--signal=USR2", job_id)
+    run.wait(run.resumes)
+    run.finish().assert_same_bits(undisturbed())
+    assert cluster.job(job_id)["Restarts"] == "1" and len(run.rows()) == STEPS
+
+
+def test_check_singles_out_the_node_with_the_bad_link_or_disk(cluster, tmp_path):
+    cluster(
+        "exec",
+        "node3",
+        "tc",
+        "qdisc",
+        "add",
+        "dev",
+        "eth0",
+        "root",
+        "tbf",
+        "rate",
+        "80mbit",
+        "burst",
+        "64k",
+        "limit",
+        "1m",
+    )
+    cluster("exec", "node1", "touch", blocked := cluster.path / "scratch/blocked")
+    try:
+        overrides = "launcher=slurm", "launcher.nodes=4", f"checkpoint.local.dir={blocked}/x"
+        table = keepstep("check", *overrides, code=1, cwd=tmp_path)
+    finally:
+        cluster("exec", "node3", "tc", "qdisc", "delete", "dev", "eth0", "root")
+    assert [line.split()[:2] for line in table.splitlines() if "FAILED" in line] == [
+        ["node1", "local"],
+        ["node3", "all-reduce"],
+    ]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_drill_runs_as_a_job_and_leaves_nothing(cluster, tmp_path):
+    job = "launcher=slurm", "launcher.nodes=2", "launcher.spares=1", f"checkpoint.local.dir={cluster.path}/scratch"
+    rules = "recovery.hang_timeout=8s", "recovery.node_timeout=5s", f"launcher.exclusions={tmp_path}/exclusions.json"
+    printed = keepstep("drill", *SMALL, *job, *rules, cwd=tmp_path)
+    assert printed.count(" ok\n") == 5 and "bit for bit" in printed
+    assert not list(tmp_path.iterdir()) and not cluster.slurm("squeue", "--noheader")
