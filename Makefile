@@ -29,4 +29,5 @@ test-gpu: setup
 	$(BIN)/pytest -m gpu $(ARGS)
 
 bench: setup
-	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/pip install --quiet --constraint constraints.txt accelerate
+	$(BIN)/python -m benchmarks.checkpoints; saving=$$?; $(BIN)/python -m benchmarks.recovery && exit $$saving

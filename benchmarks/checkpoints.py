@@ -1,7 +1,6 @@
 """What saving costs. `python -m benchmarks.checkpoints [blocked] [throughput] [level] [planning]`"""
 
 import json
-import os
 import random
 import statistics
 import sys
@@ -11,7 +10,7 @@ from dataclasses import replace
 import psutil
 import torch
 
-from benchmarks.runs import SHAPE, report, running
+from benchmarks.runs import PRECISION, SHAPE, report, running
 from launch.compose import compose
 from launch.leader.catalog import Catalog
 from trainer.checkpoint import layout, load, manifest
@@ -72,13 +71,12 @@ def blocked() -> bool:
 
 
 def throughput() -> bool:
-    precision = os.environ.get("PRECISION", "bf16")
     patches = {"trainer/checkpoint/saver.py": _ALTERNATING}
-    with running(*SHAPE, f"precision={precision}", *LOWER_TIERS_OFF, patches=patches) as run:
-        rows = run.rows(int(os.environ.get("STEPS", 84)))[4:]
+    with running(*SHAPE, f"precision={PRECISION}", *LOWER_TIERS_OFF, patches=patches) as run:
+        rows = run.rows(84)[4:]
     # A step's time holds the snapshot of the step before it, and the hashing that goes on beside it.
     on, off = (statistics.median(r["seconds"] for r in rows if r["step"] % 4 in kind) for kind in ((2, 3), (0, 1)))
-    what = f"throughput lost to a snapshot at every step, {precision} ({on:.3f} s, {off:.3f} s)"
+    what = f"throughput lost to a snapshot at every step, {PRECISION} ({on:.3f} s, {off:.3f} s)"
     return report(what, 1 - off / on, 0.05)
 
 

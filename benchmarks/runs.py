@@ -1,6 +1,7 @@
 """Real runs of the benchmark shape, and the report of a figure against its target."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+PRECISION = os.environ.get("PRECISION", "bf16")  # fp32 for a CPU without BF16 instructions
 SHAPE = (
     *("model.dim=384", "model.n_layers=6", "model.n_heads=6", "model.ffn_dim=1024"),
     *("data.seq_len=256", "train.global_batch=16", "launcher.procs_per_node=2", "train.device=cpu"),
@@ -28,7 +30,7 @@ class Run:
 
     def rows(self, at_least: int) -> list[dict[str, Any]]:
         while len(rows := self.read("metrics.jsonl")) < at_least:
-            self.pause()
+            self.pause(0.1)
         return rows
 
     def pause(self, seconds: float = 0.5) -> None:

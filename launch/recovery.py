@@ -122,7 +122,8 @@ def decide(known: Known, failure: Failure, limits: Limits, now: float) -> tuple[
     stands_out = strikes >= _STRIKES and strikes > 2 * max(others.values(), default=0)
     if not (stands_out or failure.recurred or failure.kind == "hang"):
         return known, restart
-    if any(f.nodes != failure.nodes and set(f.nodes) & set(known.suspects) for f in same):
+    tried = {name for f in same for name in f.nodes if name != node and name in known.suspects}
+    if len(tried) >= (1 if failure.kind == "crash" else 2):  # blame for crashes has taken several already
         return give_up(f"{failure.cause}. The same happened on another node, so no node is to blame. {_FIX_IT}")
     known = replace(known, suspects=(*known.suspects, node))
     if failure.kind == "hang" and strikes == 1 and not known.spares:  # once may be chance, and a new job must queue

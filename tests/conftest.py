@@ -19,6 +19,7 @@ def common(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(base / "cache"))
         patch.setenv("XDG_STATE_HOME", str(base / "state"))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # each run starts many processes
         yield base
 
 

@@ -1,16 +1,17 @@
 """One rank, from the fork to its last word to the agent."""
 
 import faulthandler
+import importlib
 import os
 import signal
 import traceback
 from functools import partial
 
 import torch
-import torch._dynamo  # the optimizer imports it on first use; here, the fork server pays for it once
 
 from trainer import loop, selftest
 from trainer.checkpoint.saver import Saver
+from trainer.config import Config
 from trainer.errors import Damage
 from trainer.folder import RunFolder
 from trainer.guard import Anomaly, Guard
@@ -19,6 +20,16 @@ from trainer.parallel import world as worlds
 from trainer.parallel.native import NativeEngine
 from trainer.restore import restore
 from trainer.wire import Channel, Message
+
+
+def preload(config: Config) -> None:
+    """Imports in the fork server what each worker of this config would import on first use."""
+    sharded = config.parallel.kind == "fsdp"
+    on_gpus = config.train.device != "cpu" and torch.version.cuda
+    if sharded:
+        importlib.import_module("trainer.parallel.fsdp")
+    if sharded or config.train.compile or on_gpus:
+        importlib.import_module("torch._dynamo")
 
 
 def main(channel: Channel) -> None:

@@ -16,6 +16,7 @@ from trainer.config import Config
 from trainer.errors import UserError
 from trainer.wire import Message, background
 
+_ASK_SECONDS = 300
 _LAST_SECONDS = 4  # before the job's end, the next job matters more than the save
 
 
@@ -107,7 +108,7 @@ class Alarms:
         launcher, began = self._config.launcher, time.time()
         while not self.overdue:
             if time.monotonic() > self._ask_at:
-                self._ask_at = time.monotonic() + 300
+                self._ask_at = time.monotonic() + _ASK_SECONDS
                 self.ask_slurm()
             lead = min(scheduler.lead_time(launcher, state), (self._end - began) * 0.75)
             if not self.warning and time.time() > self._end - lead:

@@ -11,13 +11,15 @@ import socket
 from contextlib import suppress
 
 from launch import processes
+from trainer.folder import RunFolder
 from trainer.wire import Channel
 
 
-def main(fd: str) -> None:
+def main(fd: str, run_dir: str) -> None:
     agent = processes.helper_channel(fd)
     from trainer import worker
 
+    worker.preload(RunFolder(run_dir).config())
     gc.freeze()  # else a child's collections write to, and so copy, all that was imported
     ranks: dict[int, int] = {}  # by pid
     server, halting = os.getpid(), 0

@@ -65,5 +65,7 @@ class Workers:
         self._process.wait()
 
     def _spawn(self) -> None:
-        self._process, self._server = processes.spawn_helper(self._run, "_forkserver", env=self._env)
+        self._process, self._server = processes.spawn_helper(
+            self._run, "_forkserver", str(self._run.path), env=self._env
+        )
         self._watch("forkserver", self._server)

@@ -52,12 +52,14 @@ def test_a_save_that_outlasts_the_grace_says_what_was_lost(cluster, new_job, und
 
 
 def test_our_own_deadline_saves_before_a_time_limit_with_no_warning(cluster, new_job, undisturbed):
-    run = new_job("launcher.time=1m", "checkpoint.shared.every=5")
+    run = new_job("launcher.time=10m", "checkpoint.shared.every=5", "launcher.nodes=1", "launcher.procs_per_node=3")
+    run.patch("launch/leader/alarms.py", "_ASK_SECONDS = 1")
     job_id = run.submit(until=10)
+    cluster.slurm("scontrol", "update", f"JobId={job_id}", "EndTime=now+25")
     run.wait(run.resumes)
+    run.finish().assert_same_bits(undisturbed())
     assert "the time limit is" in run.events("stopping")[0]["text"]
     assert cluster.job(job_id)["JobState"] == "COMPLETED"
-    run.finish().assert_same_bits(undisturbed())
     assert len(run.rows()) == STEPS
 
 

@@ -79,7 +79,7 @@ class Decoder(nn.Module):
     def __init__(self, shape: Model) -> None:
         super().__init__()
         self.shape = shape
-        self.embed_tokens = nn.Embedding(shape.vocab, shape.dim)
+        self.embed_tokens = nn.Embedding(shape.vocab, shape.dim, _weight=torch.empty(shape.vocab, shape.dim))
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.n_layers))
         self.norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         # A tied model has no head of its own, so no step of building or loading can untie it.

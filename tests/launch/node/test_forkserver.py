@@ -11,7 +11,8 @@ for name in ("_cuda_init", "_cuda_getDeviceCount", "_cuda_getCurrentRawStream", 
     setattr(torch._C, name, refuse)
 torch.cuda._lazy_init = refuse
 torch.cuda._device_count_nvml = lambda: 0
-import trainer.worker
+from trainer import config, worker
+worker.preload(config.Config(parallel=config.Parallel("fsdp")))
 assert len(os.listdir("/proc/self/task")) == 1, "a thread does not survive a fork"
 """
 

@@ -1,0 +1,96 @@
+"""What a failure costs. `python -m benchmarks.recovery [killed] [spare] [quiet]`"""
+
+import itertools
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from benchmarks.runs import PRECISION, SHAPE, Run, report, running
+
+KILLS = 4
+TWO_NODES = "launcher.nodes=2", "launcher.procs_per_node=1"
+
+_SLOW_STORAGE = """
+def _slow(self, *args, copy=Copier._copy):
+    time.sleep(40)
+    return copy(self, *args)
+Copier._copy = _slow
+"""
+
+
+def time_lost(run: Run, victim: Callable[[], int]) -> float:
+    """The mean over kills that are spread evenly over a step: when the next step ends, less when it would have."""
+    rows, losses = run.rows(6), []
+    pace = statistics.median(b["time"] - a["time"] for a, b in itertools.pairwise(rows[1:]))
+    for kill in range(KILLS):
+        last = run.rows(len(rows) + 2)[-1]
+        time.sleep(max(0, last["time"] + pace * (kill + 0.5) / KILLS - time.time()))
+        os.kill(victim(), signal.SIGKILL)
+        while (rows := run.rows(0))[-1]["attempt"] == last["attempt"] or rows[-1]["step"] <= last["step"]:
+            run.pause(0.05)
+        losses.append(rows[-1]["time"] - last["time"] - pace * (rows[-1]["step"] - last["step"]))
+    return statistics.mean(losses)
+
+
+def killed() -> bool:
+    with running(*SHAPE, f"precision={PRECISION}") as run:
+        ours = time_lost(run, lambda: run.state()["workers"][1]["pid"])
+    with tempfile.TemporaryDirectory() as out:
+        torchrun = "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=99"
+        command = sys.executable, *torchrun, str(Path(__file__).with_name("peer.py")), out
+        env = os.environ | {"PRECISION": PRECISION, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+            try:
+                peer = Run(Path(out), process)
+                theirs = time_lost(peer, lambda: peer.rows(1)[-1]["pid"])
+            finally:
+                process.terminate()
+    return report(
+        f"time lost to a killed worker / Hugging Face Trainer's ({ours:.1f} s, {theirs:.1f} s)", ours / theirs, 0.25
+    )
+
+
+def spare() -> bool:
+    """The leader's node falls silent, which is the dearer case."""
+    with running(*SHAPE, f"precision={PRECISION}", *TWO_NODES, "launcher.spares=1", "checkpoint.local.every=2") as run:
+        pace = statistics.median(row["seconds"] for row in run.rows(7)[1:])
+        agents = [psutil.Process(worker["pid"]).parent().parent() for worker in run.state()["workers"]]
+        agent = max(agents, key=psutil.Process.num_threads)
+        for process in (agent, *agent.children(recursive=True)):
+            process.suspend()
+        began = time.time()
+        while (back := run.rows(0)[-1])["attempt"] == 1:
+            run.pause(0.05)
+    seconds, timeout = back["time"] - began, 10.02
+    what = f"steps' time past the node timeout until a spare's first step ends ({seconds:.1f} s, {pace:.1f} s a step)"
+    return report(what, (seconds - timeout) / pace, 5)
+
+
+def quiet() -> bool:
+    busy = "train.compile=true", "eval.every=20", "eval.max_samples=64", "checkpoint.shared.every=5"
+    with (
+        subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog,
+        running(
+            *SHAPE, f"precision={PRECISION}", *TWO_NODES, *busy, patches={"launch/node/copier.py": _SLOW_STORAGE}
+        ) as run,
+    ):
+        try:
+            run.pause(600)
+        finally:
+            hog.kill()
+        alarms = [event for event in run.read("events.jsonl") if event["kind"] in ("restart", "node_slow", "stopping")]
+        what = f"false alarms in 10 minutes ({len(run.rows(21))} steps) {[event['text'] for event in alarms] or ''}"
+    return report(what, len(alarms), 0)
+
+
+if __name__ == "__main__":
+    results = [globals()[name]() for name in sys.argv[1:] or ("killed", "spare", "quiet")]
+    sys.exit(not all(results))

@@ -1,0 +1,66 @@
+import itertools
+
+import pytest
+
+from launch.leader import checkup, evidence
+
+
+def test_the_step_timeout_is_learnt_and_other_phases_have_their_own():
+    watchdog, now = evidence.Watchdog(None, 0), 0
+    allowances = []
+    for phase, seconds in [("compile", 200), *[("step", 5)] * 2, ("evaluation", 90), ("saving", 400), ("step", 5)]:
+        watchdog.mark(phase, now)
+        allowances.append(watchdog.allowance)
+        now += seconds
+    assert allowances == [1800, 2000, 50, 1800, 1200, 50]
+    assert watchdog.deadline == now - 5 + 50
+
+
+def test_the_stuck_ranks_are_the_silent_or_else_the_last():
+    assert evidence.stuck_ranks({0: [5, 9], 2: [5, 8]}, 3) == [1]
+    assert evidence.stuck_ranks({0: [5, 9], 1: [5, 9], 2: [5, 8]}, 3) == [2]
+    assert evidence.stuck_ranks({0: [5, 9], 1: [5, 9]}, 2) == []
+
+
+@pytest.mark.parametrize(
+    ("cause", "raised", "kind"),
+    [
+        ("was killed by SIGSEGV", False, "crash"),
+        ("was killed by SIGABRT", False, "unknown"),
+        ("was killed by SIGKILL: the host is out of memory", False, "memory"),
+        ("AcceleratorError: CUDA error: uncorrectable ECC error encountered", True, "crash"),
+        ("DistBackendError: NCCL error: unhandled cuda error", True, "unknown"),
+        ("OutOfMemoryError: CUDA out of memory", True, "memory"),
+        ("KeyError: 'x'", True, "bug"),
+    ],
+)
+def test_only_a_crash_speaks_against_a_node(cause, raised, kind):
+    assert evidence.kind_of(cause, raised) == kind
+
+
+@pytest.mark.parametrize(
+    ("trials", "blamed"), [([[2], [3]], ("b",)), ([[2], []], ("b",)), ([[2], [0]], ()), ([[0, 2], [0, 2]], ())]
+)
+def test_bad_values_that_move_with_the_samples_are_the_datas(trials, blamed):
+    assert evidence.lying_node(trials, "abc", per_node=2) == blamed
+
+
+def test_only_a_node_that_stays_slow_is_named():
+    stragglers, named = evidence.Stragglers(1.3, patience=30, ranks=4), []
+    for step, slow in enumerate(["b", "b", "b", "", "b", "b", "b", "b", "ab", "ab", "ab", "ab"]):
+        for node in "abcd":
+            found = stragglers.report(step, node, 2 if node in slow else 1, now=10 * step)
+        named += [(step, node) for node in found]
+    assert named == [(7, "b")]
+
+
+@pytest.mark.parametrize("count", range(3, 8))
+def test_pairing_singles_out_the_bad_nodes(count):
+    names = "abcdefg"[:count]
+    for bad in [*itertools.combinations(names, 1), *itertools.combinations(names, 2 * (count > 4))]:
+
+        def measure(pairs, bad=bad):
+            assert len({node for pair in pairs for node in pair}) == 2 * len(pairs)
+            return [1 if set(pair) & set(bad) else 10 for pair in pairs]
+
+        assert {node for node, speed in checkup.bandwidths(names, measure, 0.5).items() if speed < 10} == set(bad)

@@ -1,0 +1,35 @@
+"""torch's fused AdamW kernel, on the tensors that a rank holds.
+
+`torch.optim.AdamW` would add nothing but an import of the compiler, which takes a fifth of the start-up.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.config import Optim
+
+
+class AdamW:
+    def __init__(self, weights: Sequence[Tensor], settings: Optim) -> None:
+        self._settings = settings
+        self.moments = {key: [torch.zeros_like(weight) for weight in weights] for key in ("exp_avg", "exp_avg_sq")}
+        self.updates = torch.zeros((), device=weights[0].device)
+
+    def step(self, weights: Sequence[Tensor], gradients: Sequence[Tensor], lr: float) -> None:
+        self.updates += 1
+        s = self._settings
+        for matrices in (True, False):  # only they decay
+            if chosen := [i for i, weight in enumerate(weights) if weight.numel() and (weight.ndim > 1) == matrices]:
+                w, g, m, v = ([tensors[i] for i in chosen] for tensors in (weights, gradients, *self.moments.values()))
+                rates: dict[str, Any] = {
+                    "lr": lr,
+                    "beta1": s.beta1,
+                    "beta2": s.beta2,
+                    "weight_decay": s.weight_decay * matrices,
+                }
+                torch._fused_adamw_(
+                    w, g, m, v, [], [self.updates] * len(w), eps=s.eps, amsgrad=False, maximize=False, **rates
+                )
