@@ -13,6 +13,10 @@ from trainer.folder import RunFolder
 _FIRST_JOB_ONLY = ("hold", "begin", "dependency")
 
 
+class NoProgress(UserError):
+    pass
+
+
 def submit(run: RunFolder, config: Config, job: int, avoid: Sequence[str]) -> str:
     """A new job starts at once, where a requeued one waits until SLURM has missed the dead node. Raises UserError."""
     if config.launcher.kind != "slurm":
@@ -20,7 +24,7 @@ def submit(run: RunFolder, config: Config, job: int, avoid: Sequence[str]) -> st
     step = files.read_json(run.state).get("best_step", 0)
     recent = [jobs.read(run, number) for number in jobs.numbers(run)[-config.recovery.max_restarts - 1 :]]
     if len(recent) > config.recovery.max_restarts and all(earlier.follows_step == step for earlier in recent):
-        raise UserError(f"{len(recent)} jobs in a row have taken no new step (recovery.max_restarts).")
+        raise NoProgress(f"{len(recent)} jobs in a row have taken no new step (recovery.max_restarts).")
     sbatch = {name: value for name, value in config.launcher.sbatch.items() if name not in _FIRST_JOB_ONLY}
     successor = jobs.create(run, job + 1, follows_step=step)
     try:
@@ -56,7 +60,8 @@ def rescue(run: RunFolder, job: int, cause: str, avoid: Sequence[str] = ()) -> b
     except UserError as error:
         if jobs.numbers(run)[-1] != job:  # another survivor was first
             return False
-        if own.restarts < config.recovery.max_restarts and requeue(run, config, own, avoid):
+        hopeless = isinstance(error, NoProgress) or own.restarts >= config.recovery.max_restarts
+        if not hopeless and requeue(run, config, own, avoid):
             return True
         status.amend(run, job=job, state="failed", cause=f"{cause}. {error}")
         own.cancel()

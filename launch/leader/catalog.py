@@ -43,14 +43,14 @@ class Catalog:
         found = ((*self._held[key][file.rank][0], file) for file in listing.files)
         return [(node, replace(listing, files=(file,)).plain(), place) for node, place, file in found]
 
-    def newest_on_disk(self, unusable: Set[Key]) -> Key | None:
-        """The newest step that the local tier has all files of."""
+    def best_on_disk(self, unusable: Set[Key]) -> Key | None:
+        """The step for the local tier to keep: the newest that has all its replicas, or else all its files."""
 
-        def whole(key: Key) -> bool:
+        def copies(key: Key) -> int:
             ranks = (self._held[key][rank] for rank in range(self._whole[key].ranks))
-            return all(any(place["tier"] == "local" for _, place in places) for places in ranks)
+            return min(2, *(sum(place["tier"] == "local" for _, place in places) for places in ranks))
 
-        return max(filter(whole, self._whole.keys() - unusable), default=None)
+        return max(filter(copies, self._whole.keys() - unusable), key=lambda key: (copies(key), key), default=None)
 
     def slot(self, key: Key) -> int | None:
         """Where the nodes that still have this step in memory hold it. It is the same slot on all."""

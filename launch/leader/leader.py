@@ -12,18 +12,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from launch import exclusions, jobs, journal, recovery, succession
-from launch.leader import checkup, claims, muster
+from launch import jobs, journal, recovery, succession
+from launch.leader import checkup, claims, muster, verdict
 from launch.leader.alarms import Alarms
 from launch.leader.attempt import Attempt
 from launch.leader.context import Context
 from launch.leader.muster import Outvoted
-from launch.leader.nodes import NodeLost, Nodes
+from launch.leader.nodes import Nodes
 from launch.leader.record import Record
-from launch.leader.saves import Saves
-from launch.leader.source import Source
+from launch.leader.verdict import End
 from launch.recovery import Failure, Known, Plan
-from trainer import files, units
+from trainer import files
 from trainer.checkpoint import shared
 from trainer.config import Config
 from trainer.errors import Damage, UserError
@@ -38,13 +37,6 @@ class Seat:
     round: str
     node: str
     last_leader: str | None
-
-
-@dataclass(frozen=True)
-class End:
-    state: str
-    cause: str
-    traceback: str = ""
 
 
 class Leader:
@@ -94,13 +86,15 @@ class Leader:
             first = self._context is None
             context = self._claim(known, plan, voters)
             if failure:
-                self._carry_out(context, failure, plan)
+                self._gone += [node for node in failure.nodes if node not in known.roster]
+                alarms.tolerated |= set(plan.exclude)
+                verdict.carry_out(context, failure, plan)
             if first:
                 alarms.watch(context)
                 for node in (node for node in known.active if found.tolerated.get(node)):
                     context.record.event("warning", f"Using {node} for want of others, though {found.tolerated[node]}.")
             if plan.action != "restart":
-                return self._leave(context, plan)
+                return verdict.leave(context, plan, alarms, seat.job, self._gone)
             self._nodes.admit_only(known.roster)
             if seat.node not in known.roster:
                 return None
@@ -154,63 +148,6 @@ class Leader:
             record = Record(run, seat.job, number, self._config.recovery.on_event)
             self._context = Context(run, self._config, self._nodes, record, number, known)
         return self._context
-
-    def _carry_out(self, context: Context, failure: Failure, plan: Plan) -> None:
-        record, file = context.record, exclusions.file_of(self._run, self._config)
-        self._gone += [node for node in failure.nodes if node not in context.known.roster]
-        if plan.action != "give_up":
-            about = {"step": failure.step, "failure": failure.kind, "nodes": failure.nodes, "cause": failure.cause}
-            record.event("restart", f"{failure.cause}. {plan.text}", **about, traceback=failure.traceback)
-            record.update(
-                state="recovering", restarts=record.state["restarts"] + (failure.kind != "paused"), workers=[]
-            )
-        if failure.recurred and failure.sample in context.known.skipped:
-            last = failure.sample + self._config.train.global_batch - 1
-            text = f"Step {failure.step + 1} skips samples {failure.sample} to {last}. This changes the result."
-            record.event("batch_skipped", text, step=failure.step + 1, first_sample=failure.sample, last_sample=last)
-        if not (plan.exclude or plan.release):
-            return
-        self._alarms.tolerated |= set(plan.exclude)
-        now, seconds = time.time(), units.seconds(self._config.recovery.exclude_for)
-        try:
-            with exclusions.editing(file) as entries:
-                for node in (node for node in plan.exclude if node not in entries):
-                    entries[node] = exclusions.Entry(now, now + seconds, failure.cause, str(self._run.path))
-                    text = f"Excluded {node} for {units.show_seconds(seconds)}."
-                    record.event("node_excluded", text, node=node, cause=failure.cause)
-                for node in [n for n in plan.release if n in entries and entries[n].by == str(self._run.path)]:
-                    del entries[node]
-                    record.event("node_released", f"Released {node}: it was not the cause.", node=node)
-        except (OSError, UserError) as error:
-            record.event("warning", f"The exclusions in {file} could not be changed: {error}")
-
-    def _leave(self, context: Context, plan: Plan) -> End:
-        """Sites wipe the upper tiers when a job ends, so their newest step goes to the shared tier first."""
-        alarms = self._alarms
-        if not alarms.overdue:
-            with suppress(NodeLost, Damage, OSError):
-                context = replace(context, known=replace(context.known, active=tuple(self._nodes.members), spares=()))
-                Saves(context).rescue(Source(context))
-        if plan.action == "give_up":
-            return End("failed", plan.text, plan.traceback)
-        alarms.ask_slurm()
-        if alarms.stop:
-            return End("stopped", f"Stopped: {alarms.stop}.")
-        if self._config.launcher.kind == "local" or alarms.requeued:
-            return End("queued", "SLURM has requeued the job." if alarms.requeued else "Starting a new set of agents.")
-        if not alarms.slurm:
-            return End("stopped", "Stopped: the run needs a new job. Start its agents again, with a new --job-id.")
-        context.record.update()
-        self._persist(context.record.flush)
-        try:
-            return End(
-                "queued", f"Submitted job {succession.submit(self._run, self._config, self._seat.job, self._gone)}."
-            )
-        except UserError as error:
-            if succession.requeue(self._run, self._config, alarms.slurm, self._gone):
-                alarms.requeued = True
-                return End("queued", "Requeued the job.")
-            return End("failed", f"The next job could not be started: {error} `keepstep resume` continues the run.")
 
     def _finish(self, end: End | None) -> None:
         """With no end, the agents that stay choose another leader."""

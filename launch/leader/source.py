@@ -34,7 +34,7 @@ class Source:
         if (last := context.known.failures[-1:]) and last[0].kind == "anomaly" and not last[0].recurred:
             # A bad update shows only in the step after it, so that update is replayed too.
             self.listing = self.catalog.newest(damaged.keys(), before=last[0].step) or self.listing
-        self._on_disk = self.catalog.newest_on_disk(damaged.keys())
+        self._on_disk = self.catalog.best_on_disk(damaged.keys())
         self._loaded: list[Message] = []
 
     @property

@@ -1,0 +1,83 @@
+"""Carries out what `recovery.decide` has planned: the record, the exclusions, and the way out of a job."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from launch import exclusions, succession
+from launch.leader.alarms import Alarms
+from launch.leader.context import Context
+from launch.leader.nodes import NodeLost
+from launch.leader.saves import Saves
+from launch.leader.source import Source
+from launch.recovery import Failure, Plan
+from trainer import units
+from trainer.errors import Damage, UserError
+
+
+@dataclass(frozen=True)
+class End:
+    state: str
+    cause: str
+    traceback: str = ""
+
+
+def carry_out(context: Context, failure: Failure, plan: Plan) -> None:
+    record = context.record
+    if plan.action != "give_up":
+        about = {"step": failure.step, "failure": failure.kind, "nodes": failure.nodes, "cause": failure.cause}
+        record.event("restart", f"{failure.cause}. {plan.text}", **about, traceback=failure.traceback)
+        record.update(state="recovering", restarts=record.state["restarts"] + (failure.kind != "paused"), workers=[])
+    if failure.recurred and failure.sample in context.known.skipped:
+        last = failure.sample + context.config.train.global_batch - 1
+        text = f"Step {failure.step + 1} skips samples {failure.sample} to {last}. This changes the result."
+        record.event("batch_skipped", text, step=failure.step + 1, first_sample=failure.sample, last_sample=last)
+    if plan.exclude or plan.release:
+        try:
+            _exclude(context, plan, failure.cause)
+        except (OSError, UserError) as error:
+            record.event("warning", f"The list of exclusions could not be changed: {error}")
+
+
+def _exclude(context: Context, plan: Plan, evidence: str) -> None:
+    record, run = context.record, str(context.run.path)
+    now, seconds = time.time(), units.seconds(context.config.recovery.exclude_for)
+    with exclusions.editing(exclusions.file_of(context.run, context.config)) as entries:
+        added = [node for node in plan.exclude if node not in entries]
+        released = [node for node in entries if node in plan.release and entries[node].by == run]
+        entries |= dict.fromkeys(added, exclusions.Entry(now, now + seconds, evidence, run))
+        for node in released:
+            del entries[node]
+    for node in added:
+        record.event("node_excluded", f"Excluded {node} for {units.show_seconds(seconds)}.", node=node, cause=evidence)
+    for node in released:
+        record.event("node_released", f"Released {node}: it was not the cause.", node=node)
+
+
+def leave(context: Context, plan: Plan, alarms: Alarms, job: int, avoid: list[str]) -> End:
+    """Sites wipe the upper tiers when a job ends, so their newest step goes to the shared tier first."""
+    run, config = context.run, context.config
+    if not alarms.overdue:
+        with suppress(NodeLost, Damage, OSError):
+            context = replace(context, known=replace(context.known, active=tuple(context.nodes.members), spares=()))
+            Saves(context).rescue(Source(context))
+    if plan.action == "give_up":
+        return End("failed", plan.text, plan.traceback)
+    alarms.ask_slurm()
+    if alarms.stop:
+        return End("stopped", f"Stopped: {alarms.stop}.")
+    if config.launcher.kind == "local" or alarms.requeued:
+        return End("queued", "SLURM has requeued the job." if alarms.requeued else "Starting a new set of agents.")
+    if not alarms.slurm:
+        return End("stopped", "Stopped: the run needs a new job. Start its agents again, with a new --job-id.")
+    with suppress(OSError):
+        context.record.flush()  # the next job's lead time comes from it
+    try:
+        return End("queued", f"Submitted job {succession.submit(run, config, job, avoid)}.")
+    except succession.NoProgress as error:
+        return End("failed", str(error))
+    except UserError as error:
+        alarms.requeued = succession.requeue(run, config, alarms.slurm, avoid)
+        if alarms.requeued:
+            return End("queued", "Requeued the job.")
+        return End("failed", f"The next job could not be started: {error} `keepstep resume` continues the run.")
