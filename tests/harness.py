@@ -199,7 +199,7 @@ class Run:
         return [(event["failure"], *event["nodes"]) for event in self.events("restart")]
 
     def leader(self):
-        seats = sorted(self.folder.jobs.glob("*.leader"), key=lambda path: path.stat().st_mtime)
+        seats = sorted(self.folder.jobs.glob("*.leader"))
         return json.loads(seats[-1].read_text())["node"]
 
     def resumes(self):

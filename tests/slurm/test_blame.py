@@ -50,7 +50,7 @@ def test_a_node_whose_worker_outlives_sigkill_is_replaced(cluster, new_job, undi
 
 def test_a_slow_node_is_swapped_at_no_lost_step(new_job, undisturbed):
     run = new_job(*SPARE, "recovery.slow_after=1s", "recovery.slow_factor=8", "parallel=fsdp")
-    crawl = "FeedForward.forward = lambda *a, f=FeedForward.forward: time.sleep(0.1 * (node == 'node2')) or f(*a)"
+    crawl = "FeedForward.forward = lambda *a, f=FeedForward.forward: time.sleep(0.4 * (node == 'node2')) or f(*a)"
     run.patch("trainer/model/decoder.py", f"import os, time\nnode = os.uname().nodename\n{crawl}")
     run.submit(until=0)
     run.finish().assert_same_bits(undisturbed("fsdp"))
