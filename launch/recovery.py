@@ -83,7 +83,10 @@ def decide(known: Known, failure: Failure, limits: Limits, now: float) -> tuple[
     if failure.step > known.best_step:
         known = replace(known, best_step=failure.step, failures=(), suspects=())
     earlier = known.failures
-    same = [f for f in earlier if (f.kind, f.step, f.sample) == (failure.kind, failure.step, failure.sample)]
+    # A worker may die just before or just after rank 0 has reported a step.
+    same = [
+        f for f in earlier if (f.kind, f.sample) == (failure.kind, failure.sample) and abs(f.step - failure.step) < 2
+    ]
     known = replace(known, failures=(*earlier, failure))
 
     def give_up(text: str, traceback: str = failure.traceback) -> tuple[Known, Plan]:

@@ -37,6 +37,7 @@ class Guard:
         if not math.isfinite(loss + grad_norm) or loss > self._ceiling(batch):
             self._report(step, batch, math.isfinite(loss + grad_norm), [self._bad_ranks(batch, own_loss)])
         self._losses.append(loss)
+        self._link.step = step
         self._fastest = min(self._fastest, self._engine.meters.compute_seconds())
         if step % _PACE_STEPS == 0:  # the fastest of a few steps, so that a hiccup does not count
             self._link.send("pace", step=step, seconds=self._fastest)

@@ -15,6 +15,7 @@ class Link:
     def __init__(self, channel: Channel) -> None:
         self.send = channel.send
         self.stopping = False  # only a flag: the ranks agree on it at the end of a step
+        self.step = 0  # the last that this rank has taken. Rank 0's report of it may never arrive.
         self.signal: str | None = None
         self.speaks_for_all = False  # rank 0: when any rank is stuck, so is it
         self.locate: Callable[[], list[int]] = list

@@ -55,7 +55,7 @@ def main(channel: Channel) -> None:
         link.send("damaged", cause=str(damage))
     except Exception as error:
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        link.send("error", cause=summary, traceback=traceback.format_exc())
+        link.send("error", step=link.step, cause=summary, traceback=traceback.format_exc())
         traceback.print_exc()
     while True:
         signal.pause()

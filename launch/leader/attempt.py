@@ -103,7 +103,8 @@ class Attempt:
             elif kind in ("died", "error"):
                 cause = f"Rank {message['rank']} on {node} {'raised ' * (kind == 'error')}{message['cause']}"
                 sort = evidence.kind_of(message["cause"], raised=kind == "error")
-                failure = Failure(sort, self.step, cause, (node,) * (sort == "crash"), message.get("traceback", ""))
+                step = message.get("step") or self.step
+                failure = Failure(sort, step, cause, (node,) * (sort == "crash"), message.get("traceback", ""))
                 if sort != "unknown":
                     return failure
                 error, deadline = error or failure, min(deadline, time.monotonic() + _GRACE_SECONDS)
