@@ -52,6 +52,13 @@ def read(file: Path) -> dict[str, Entry]:
         raise UserError(f"{file} is not a list of exclusions ({error!r}). Mend it or delete it.") from None
 
 
+def of_run(run: RunFolder, config: Config) -> dict[str, Entry]:
+    """A file that someone breaks after the launch counts as empty: it must not end anybody's run."""
+    with suppress(UserError, OSError):
+        return read(file_of(run, config))
+    return {}
+
+
 @contextmanager
 def editing(file: Path) -> Iterator[dict[str, Entry]]:
     file = file.resolve()

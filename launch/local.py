@@ -32,7 +32,7 @@ def run(folder: RunFolder, config: Config, job: jobs.Job, display: Display) -> N
         signal.signal(number, interrupt)
     best_step, fruitless = -1, 0
     for round_ in itertools.count():
-        excluded = exclusions.read(exclusions.file_of(folder, config))
+        excluded = exclusions.of_run(folder, config)
         names = (name for name in map("node{}".format, itertools.count()) if name not in excluded)
         agents.clear()
         for index, name in enumerate(itertools.islice(names, config.launcher.nodes + config.launcher.spares)):

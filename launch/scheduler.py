@@ -2,7 +2,9 @@
 
 import math
 import os
+import shutil
 import subprocess
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -38,10 +40,12 @@ class OwnJob:
     nodes: int
     nodelist: str
 
-    def standing(self) -> Standing | None:
+    def standing(self, tries: int = 1) -> Standing | None:
         fields = "--Format=State:30,RestartCnt:30,PreemptTime:30,EndTime:30,Reason:30"
-        if not (answer := call("squeue", "--noheader", "--states=all", f"--jobs={self.id}", fields)):
-            return None
+        while not (answer := call("squeue", "--noheader", "--states=all", f"--jobs={self.id}", fields)):
+            if not (tries := tries - 1) or not shutil.which("squeue"):
+                return None
+            time.sleep(10)
         state, restarts, preempted, end, *reason = answer.split()
         requeued = int(restarts) > self.restarts
         by_slurm = requeued or preempted.isdigit() or reason == ["TimeLimit"] or state in ("TIMEOUT", "NODE_FAIL")

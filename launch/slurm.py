@@ -54,7 +54,7 @@ def check(run: RunFolder, config: Config) -> None:
 
 def placement(run: RunFolder, config: Config, avoid: Sequence[str]) -> tuple[int, list[str]]:
     """How many nodes to ask for, and which not. Spares that the partition can no longer give are done without."""
-    launcher, entries = config.launcher, exclusions.read(exclusions.file_of(run, config))
+    launcher, entries = config.launcher, exclusions.of_run(run, config)
     wanted = launcher.nodes + launcher.spares
     if not (entries or avoid):
         return wanted, []

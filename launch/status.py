@@ -51,7 +51,7 @@ def describe(run: RunFolder, job_is_over: bool = False) -> Message:
         "restarts": record.get("restarts", 0),
         "job_id": job.id if job else None,
         "workers": record["workers"] if state in ("running", "recovering") else [],
-        "excluded_nodes": sorted(exclusions.read(exclusions.file_of(run, config))),
+        "excluded_nodes": sorted(exclusions.of_run(run, config)),
         "checkpoints": {t: s for t, s in record.get("checkpoints", {}).items() if t == "shared" or live},
         "goodput": seconds["useful"] / wall if wall else 0.0,
         "seconds": seconds,

@@ -9,11 +9,9 @@ from pathlib import Path
 
 from launch import exclusions, scheduler
 from launch.leader.context import Context
-from launch.leader.record import Record
 from launch.recovery import Failure
 from trainer import units
 from trainer.config import Config
-from trainer.errors import UserError
 from trainer.wire import Message, background
 
 _ASK_SECONDS = 300
@@ -34,7 +32,7 @@ class Alarms:
         self._end, self._ask_at = math.inf, 0.0
 
     def watch(self, context: Context) -> None:
-        background(self._watch_files, exclusions.file_of(context.run, self._config), context.record)
+        background(self._watch_files, context)
         if self.slurm:
             background(self._watch_job, context.record.state)
 
@@ -75,9 +73,9 @@ class Alarms:
         node = next(node for node in roster if node in self._leaving)  # any other rings again
         return Failure("unfit", step, self._leaving[node], (node,))
 
-    def ask_slurm(self) -> None:
+    def ask_slurm(self, tries: int = 1) -> None:
         """A signal alone does not tell scancel from preemption or a requeue."""
-        if self.slurm and (standing := self.slurm.standing()):
+        if self.slurm and (standing := self.slurm.standing(tries)):
             self._end, self.requeued, self.preempted = standing.end, standing.requeued, standing.preempted
             if standing.preempted:
                 self.warning = "the job is preempted"
@@ -89,14 +87,14 @@ class Alarms:
     def _ring(self) -> None:
         self._inbox.put({"kind": "alarm"})
 
-    def _watch_files(self, file: Path, record: Record) -> None:
+    def _watch_files(self, context: Context) -> None:
         while not self.superseded:
-            with suppress(UserError, OSError):
+            with suppress(OSError):
                 if not self.stop and self._stop_file.exists():
                     self.stop = "`keepstep stop` was called"
                     self._ring()
-                self.superseded = record.superseded()
-                for node, entry in exclusions.read(file).items():
+                self.superseded = context.record.superseded()
+                for node, entry in exclusions.of_run(context.run, self._config).items():
                     if node not in self._leaving and (entry.by_hand or node not in self.tolerated):
                         self._leaving[node] = f"{node} is excluded ({entry.evidence})"
                         self._ring()

@@ -40,7 +40,7 @@ def take_over(run: RunFolder, config: Config, nodes: Nodes, job: int, round_: st
     for node, answer in nodes.poll("halt", {node: {} for node in roster}, ANSWER_SECONDS).items():
         if answer["unkillable"]:
             nodes.tell(node, "end", state="dismissed")
-    excluded = exclusions.read(exclusions.file_of(run, config))
+    excluded = exclusions.of_run(run, config)
     return Muster(ours.known, ours.number, tolerated={node: "" for node in roster if node in excluded})
 
 
@@ -58,7 +58,7 @@ def gather(config: Config, nodes: Nodes, slurm: OwnJob | None) -> tuple[list[str
 def new_round(run: RunFolder, config: Config, nodes: Nodes, job: int, slurm: OwnJob | None, blames: bool) -> Muster:
     present, absent = gather(config, nodes, slurm)
     known, failure = _inherit(run, job, next(claims.newest_first(run), Claim()))
-    excluded = exclusions.read(exclusions.file_of(run, config))
+    excluded = exclusions.of_run(run, config)
     unfit = checkup.quick(run, config, nodes, present)
     tolerated = {node: f"it is excluded ({excluded[node].evidence})" for node in present if node in excluded}
     if not blames or len(unfit) > max(1, len(present) // 2):  # many at once is no evidence about any

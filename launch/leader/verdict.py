@@ -63,7 +63,7 @@ def leave(context: Context, plan: Plan, alarms: Alarms, job: int, avoid: list[st
             Saves(context).rescue(Source(context))
     if plan.action == "give_up":
         return End("failed", plan.text, plan.traceback)
-    alarms.ask_slurm()
+    alarms.ask_slurm(tries=60)  # its controller may be restarting
     if alarms.stop:
         return End("stopped", f"Stopped: {alarms.stop}.")
     if config.launcher.kind == "local" or alarms.requeued:

@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from launch import cli, exclusions
 from launch.exclusions import Entry
 from tests.harness import REPO
+from trainer.config import Config
+from trainer.folder import RunFolder
 
 
 def entry(since, by_hand=False):
@@ -41,6 +43,11 @@ def test_the_command_edits_the_list_and_refuses_bad_input(tmp_path, capsys):
         f"keepstep: gpu22 is not excluded in {tmp_path}/f. Did you mean gpu2?\n",
     )
     assert "1 excluded node" in nodes("release", "gpu1")[1]
+
+
+def test_a_broken_file_does_not_end_a_run(tmp_path):
+    (tmp_path / "exclusions.json").write_text("{")
+    assert exclusions.of_run(RunFolder(tmp_path), Config()) == {}
 
 
 def test_a_file_of_format_1_opens():

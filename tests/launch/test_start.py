@@ -125,6 +125,20 @@ def test_completion_knows_the_subcommand(call, monkeypatch):
     assert call("-sc", "query=bash").split() == ["model=llama2-70b", "model=llama2-7b"]
 
 
+def test_a_branch_needs_its_parents_tokenizer(call, undisturbed):
+    shutil.copytree(undisturbed().folder.tokenizer, "other")
+    Path("other/tokenizer.json").write_text(Path("other/tokenizer.json").read_text().replace("<0x00>", "nul"))
+    branch = "run", *MANUAL, f"run.init_from={undisturbed().path}"
+    assert "Set data.tokenizer=bytes" in keepstep(*branch, "data.tokenizer=other", code=2)
+    assert "model.dim=32" in call(*branch, "model.dim=64", code=2)
+
+
+def test_a_damaged_record_is_named(call):
+    call("run", *MANUAL, "run.dir=r")
+    Path("r/state.json").touch()
+    assert "state.json is damaged" in call("status", "r", code=2)
+
+
 def test_edited_data_is_noticed(call):
     shutil.copy(TEXT, "mine.txt")
     call("run", *MANUAL, "data.path=mine.txt", "run.dir=r")

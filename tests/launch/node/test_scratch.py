@@ -14,6 +14,12 @@ Scratch(sys.argv[1], "n", RunFolder(sys.argv[2])).claim()
 """
 
 
+def test_an_unset_variable_is_no_folder(tmp_path):
+    (run := RunFolder(tmp_path)).make()
+    (scratch := Scratch("$NOT_SET/scratch", "n", run)).claim()
+    assert "$NOT_SET is not set" in scratch.disk().problem and not scratch.path.exists()
+
+
 def test_the_sweep_takes_what_dead_runs_left_and_nothing_else(tmp_path):
     base, runs = str(tmp_path / "scratch"), {}
     for name in ("dead", "deleted", "queued", "locked", "new"):
