@@ -94,10 +94,12 @@ def decide(known: Known, failure: Failure, limits: Limits, now: float) -> tuple[
 
     if failure.kind == "memory" and len(known.active) < limits.nodes:
         return known, Plan("new_job", "Fewer nodes are not enough. Moving to a new job.")
+    if failure.kind == "memory" and same and same[-1].nodes == failure.nodes and known.spares and not known.suspects:
+        return _without(replace(known, suspects=failure.nodes), failure.nodes, limits, ())  # a stray process, perhaps
     if failure.kind in ("bug", "memory") and same:
         remedy = _LESS_MEMORY if failure.kind == "memory" else _FIX_IT
         return give_up(f"{same[0].cause}, twice after step {failure.step}. {remedy}", same[0].traceback)
-    if len(earlier) >= limits.max_restarts:
+    if len(earlier) >= max(limits.max_restarts, failure.kind in ("paused", "unfit")):  # a planned move is no restart
         hint = f" If no one killed it, it may be out of memory. {_LESS_MEMORY}" * ("SIGKILL" in failure.cause)
         return give_up(
             f"{failure.cause}, after {len(earlier)} restarts with no new step (recovery.max_restarts).{hint}"
@@ -116,7 +118,7 @@ def decide(known: Known, failure: Failure, limits: Limits, now: float) -> tuple[
     if failure.kind == "anomaly":
         known = replace(known, suspect_batch=failure.sample)
     restart = Plan("restart", "Rolling back to replay it." if failure.kind == "anomaly" else "Restarting the workers.")
-    if len(failure.nodes) != 1 or not limits.blames:
+    if len(failure.nodes) != 1 or failure.kind == "memory" or not limits.blames:
         return known, restart
     (node,) = failure.nodes
     known = replace(known, strikes=(*(s for s in known.strikes if now - s[1] < _STRIKE_SECONDS), (node, now)))

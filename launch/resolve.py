@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -53,6 +54,9 @@ def without_data(config: Config) -> Config:
     checks.job(config.launcher)
     config = _absolute(config)
     listed = config.launcher.exclusions or (None if config.launcher.kind == "local" else str(exclusions.default_file()))
+    for program in config.recovery.on_event[:1]:
+        if not shutil.which(program):
+            print(f"Warning: recovery.on_event names {program}, which is no program on this machine.", file=sys.stderr)
     if listed:
         exclusions.read(Path(listed))
     return replace(config, resolved=replace(config.resolved, procs_per_node=_procs_per_node(config), exclusions=listed))

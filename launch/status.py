@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from launch import exclusions, jobs, journal
-from trainer import files
+from trainer import files, units
 from trainer.errors import UserError
 from trainer.folder import RunFolder
 from trainer.wire import Message
+
+_SILENT_SECONDS = 120  # a leader rewrites state.json every few
 
 
 def describe(run: RunFolder, job_is_over: bool = False) -> Message:
@@ -22,6 +24,8 @@ def describe(run: RunFolder, job_is_over: bool = False) -> Message:
     ours = job is not None and record.get("job") == job.number
     if not job or (live and (not ours or (job.kind == "slurm" and jobs.slurm_state(job) == "PENDING"))):
         state, cause = "queued", None
+    elif live and state not in jobs.ENDED and (silence := time.time() - record["time"]) > _SILENT_SECONDS:
+        state, cause = "recovering", f"No leader has been heard of for {units.show_seconds(silence)}."
     elif not live and not (ours and state in jobs.ENDED):
         if jobs.file(run, job.number, "stop").exists():
             state, cause = "stopped", "Stopped before it could train or save."
@@ -139,7 +143,9 @@ def stop(run: RunFolder) -> int:
     while jobs.live(run) and (job := jobs.latest(run)) and (job.number == first or job.follows_step is not None):
         jobs.file(run, job.number, "stop").touch()
         if job.kind == "slurm":
-            subprocess.run(["scancel", "--quiet", "--state=PENDING", str(job.id)], check=False)
+            state = files.read_json(run.state)
+            leaderless = state.get("job") == job.number and time.time() - state["time"] > _SILENT_SECONDS
+            subprocess.run(["scancel", "--quiet", *["--state=PENDING"] * (not leaderless), str(job.id)], check=False)
         time.sleep(1 if job.kind == "slurm" else 0.1)
     about = describe(run)
     print(about["cause"])

@@ -48,20 +48,18 @@ class Guard:
         bad data goes with the share, and a bad node stays where it is."""
         if batch.samples.start != self._suspect:
             return
-        own_loss = self._try(batch)
-        loss, broken = self._world.add_up(own_loss, [self._engine.meters.gradients_went_bad])
-        finite = math.isfinite(loss) and not broken
+        own_loss, own_norm = self._try(batch)
+        loss, norm = self._world.add_up(own_loss, own_norm)
+        finite = math.isfinite(loss + norm)
         if not finite or loss / batch.tokens > self._ceiling(batch):
             here, moved = self._bad_ranks(batch, own_loss), data.batch(batch.samples.start, self._shift)
-            self._report(step, batch, finite, [here, self._bad_ranks(moved, self._try(moved))])
+            self._report(step, batch, finite, [here, self._bad_ranks(moved, self._try(moved)[0])])
         self._link.mark("step")
 
-    def _try(self, batch: Batch) -> Tensor:
+    def _try(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self._link.mark("compile")
         self._engine.meters.forget_gradients()
-        loss = self._engine.backward(batch)
-        self._engine.discard()
-        return loss
+        return self._engine.backward(batch), self._engine.discard()
 
     def _ceiling(self, batch: Batch) -> float:
         if not self._rise or len(self._losses) not in _HISTORY or batch.samples.start in self._accepted:

@@ -19,6 +19,7 @@ class Link:
         self.signal: str | None = None
         self.speaks_for_all = False  # rank 0: when any rank is stuck, so is it
         self.locate: Callable[[], list[int]] = list
+        self._condemned = False
         self._marks, self._marked = 0, ("", 0.0)
         self._boxes = {kind: queue.SimpleQueue[Message]() for kind in ("start", "store", "source", "slots", "settled")}
         background(self._listen, channel)
@@ -35,6 +36,8 @@ class Link:
 
     def mark(self, phase: Phase) -> None:
         """Progress. All ranks pass the same marks, so one that has passed fewer is behind."""
+        while self._condemned:  # a frozen worker is woken for its stack, and must not train on
+            time.sleep(1)
         self._marks += 1
         now = time.monotonic()
         if self.speaks_for_all and (phase != self._marked[0] or now - self._marked[1] > _MARK_SECONDS):
@@ -52,6 +55,7 @@ class Link:
             if message["kind"] == "stop":
                 self.stopping = True
             elif message["kind"] == "where":
+                self._condemned = True
                 self.send("position", position=[self._marks, *self.locate()])
             else:
                 self._boxes[message["kind"]].put(message)

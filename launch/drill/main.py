@@ -5,10 +5,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from launch import checkpoints, checks, journal, slurm, status, trial
+from launch import checkpoints, checks, exclusions, journal, slurm, status, trial
 from launch.drill import faults
 from launch.resolve import resolve
-from trainer import files
+from trainer import files, units
 from trainer.checkpoint import manifest
 from trainer.config import Config, Data, Launcher, Model
 from trainer.errors import Damage
@@ -29,6 +29,9 @@ def main(args: list[str]) -> int:
     with trial.home(config, "drill") as home:
         checks.space(config, home, 0)
         calm, rough = (trial.prepare(home / name, config) for name in ("undisturbed", "faults"))
+        for run in (calm, rough):  # they avoid the nodes that the real run would
+            with exclusions.editing(exclusions.file_of(run, run.config())) as entries:
+                entries |= exclusions.of_run(run, config)
         with (rough.code / "trainer/checkpoint/saver.py").open("a") as saver:
             saver.write(_PLANT)
         print(f"Training {faults.STEPS} steps undisturbed ...", file=sys.stderr)
@@ -68,8 +71,10 @@ def _brief(config: Config) -> Config:
     memory = replace(memory, every="never" if memory.every == "never" else 1)
     local = replace(local, every="never" if local.every == "never" else faults.EVERY)
     shared = replace(shared, every=faults.EVERY, keep=2, keep_every=None)
+    hang = config.recovery.hang_timeout
     return replace(
         config,
+        recovery=replace(config.recovery, hang_timeout=hang if hang == "auto" or units.seconds(hang) <= 300 else "5m"),
         run=replace(config.run, init_from=None),
         train=replace(config.train, steps=faults.STEPS, tokens=None, epochs=None, deterministic=True),
         optim=replace(config.optim, warmup_steps=faults.STEPS // 2),

@@ -3,15 +3,17 @@
 import math
 import queue
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from launch import exclusions, scheduler
+from launch import exclusions, jobs, scheduler, succession
 from launch.leader.context import Context
+from launch.leader.record import Record
 from launch.recovery import Failure
 from trainer import units
 from trainer.config import Config
+from trainer.errors import UserError
+from trainer.folder import RunFolder
 from trainer.wire import Message, background
 
 _ASK_SECONDS = 300
@@ -21,26 +23,29 @@ _LAST_SECONDS = 4  # before the job's end, the next job matters more than the sa
 class Alarms:
     """Each new one puts an `alarm` into the leader's inbox."""
 
-    def __init__(self, config: Config, stop_file: Path, inbox: "queue.SimpleQueue[Message]") -> None:
-        self._config, self._stop_file, self._inbox = config, stop_file, inbox
+    def __init__(self, run: RunFolder, config: Config, job: int, inbox: "queue.SimpleQueue[Message]") -> None:
+        self._run, self._config, self._job, self._inbox = run, config, job, inbox
+        self._stop_file = jobs.file(run, job, "stop")
         self.slurm = scheduler.own_job(config)
         self.stop: str | None = None
         self.warning: str | None = None  # the job is about to end, and the run goes on in another
-        self.requeued = self.preempted = self.overdue = self.superseded = False
+        self.requeued = self.preempted = self._told_of_room = self.superseded = False
+        self.over = False  # this leader's work is done
         self.tolerated: set[str] = set()  # nodes that are excluded, and used for want of others
         self._leaving: dict[str, str] = {}
+        self._sick: dict[str, tuple[str, float]] = {}  # why, and when to act
         self._end, self._ask_at = math.inf, 0.0
 
     def watch(self, context: Context) -> None:
         background(self._watch_files, context)
         if self.slurm:
-            background(self._watch_job, context.record.state)
+            background(self._watch_job, context.record)
 
     def hear(self, message: Message) -> None:
         node = message["node"]
         if message["kind"] == "unfit":
             if node not in self.tolerated:
-                self._leaving.setdefault(node, f"{node} is unhealthy: {message['cause']}")
+                self._sick.setdefault(node, (message["cause"], time.monotonic() + message["settle"]))
         elif message["name"] != "SIGINT" and (self.slurm or message["name"] == "SIGUSR2"):
             self._ask_at = self._ask_at if self.warning else 0
             self.warning = self.warning or f"{node} got {message['name']}"
@@ -84,15 +89,22 @@ class Alarms:
                 with suppress(OSError):
                     self._stop_file.touch()
 
+    def hand_on(self, avoid: Sequence[str]) -> str:
+        assert self.slurm
+        done = succession.hand_on(self._run, self._config, self._job, self.slurm, avoid)
+        self.requeued |= done == succession.REQUEUED
+        return done
+
     def _ring(self) -> None:
         self._inbox.put({"kind": "alarm"})
 
     def _watch_files(self, context: Context) -> None:
-        while not self.superseded:
+        while not (self.superseded or self.over):
             with suppress(OSError):
                 if not self.stop and self._stop_file.exists():
                     self.stop = "`keepstep stop` was called"
                     self._ring()
+                self._weigh_sickness(context)
                 self.superseded = context.record.superseded()
                 for node, entry in exclusions.of_run(context.run, self._config).items():
                     if node not in self._leaving and (entry.by_hand or node not in self.tolerated):
@@ -101,20 +113,38 @@ class Alarms:
             time.sleep(0.3)
         self._ring()
 
-    def _watch_job(self, state: Message) -> None:
+    def _weigh_sickness(self, context: Context) -> None:
+        """Only once the other nodes have had time to report too: if many are hot, it is the room."""
+        sick, launcher = self._sick.copy(), self._config.launcher
+        if any(time.monotonic() > when for _, when in sick.values()):
+            self._sick = {}
+            causes = {node: f"{node} is unhealthy: {cause}" for node, (cause, _) in sick.items()}
+            if len(sick) <= max(1, (launcher.nodes + launcher.spares) // 4):
+                self._leaving = causes | self._leaving
+                self._ring()
+            elif not self._told_of_room:
+                self._told_of_room = True
+                context.record.event("warning", f"{min(causes.values())}. So are {len(sick) - 1} more, so all stay.")
+
+    def _watch_job(self, record: Record) -> None:
         """Our own deadline needs no signal. SLURM is asked again before it rings, since limits can be raised."""
         launcher, began = self._config.launcher, time.time()
-        while not self.overdue:
+        while not (self.over or self.superseded):
             if time.monotonic() > self._ask_at:
                 self._ask_at = time.monotonic() + _ASK_SECONDS
                 self.ask_slurm()
-            lead = min(scheduler.lead_time(launcher, state), (self._end - began) * 0.75)
+            lead = min(scheduler.lead_time(launcher, record.state), (self._end - began) * 0.75)
             if not self.warning and time.time() > self._end - lead:
                 end = self._end
                 self.ask_slurm()
                 if self._end <= end:
                     self.warning = f"the time limit is {units.show_seconds(self._end - time.time())} away"
                     self._ring()
-            self.overdue = not (self.stop or self.requeued) and time.time() > self._end - _LAST_SECONDS
+            if time.time() > self._end - _LAST_SECONDS and not (self.stop or self.requeued or self.over):
+                # From this thread, which waits for no worker. The save may still make it.
+                with suppress(UserError, OSError):
+                    record.event("new_job", f"The job ends before its save is done. {self.hand_on(())}")
+                    if self.preempted and self.slurm and not self.requeued:
+                        self.slurm.cancel()  # or SLURM would requeue it too
+                return
             time.sleep(0.2)
-        self._ring()

@@ -34,7 +34,9 @@ class Attempt:
         return self._finished_ranks == self._context.ranks
 
     def run(self) -> Failure | None:
-        """With no failure and not `done`, a node is lost, the checkpoint was damaged, or another leader has the run."""
+        """With no failure and not `done`: a node is lost, the checkpoint is damaged, or another leader has won."""
+        if unkillable := self._halt():  # a leader before this one may have left workers
+            return unkillable
         try:
             self._start()
             failure = self._follow()
@@ -42,13 +44,16 @@ class Attempt:
             failure = None
         finally:
             self._saves.abandon()
-            halted = self._nodes.poll("halt", {node: {} for node in self._context.known.roster}, ANSWER_SECONDS)
+            unkillable = self._halt()
             for _ in range(self._nodes.inbox.qsize()):  # the workers' last rows
                 if (message := self._nodes.inbox.get())["kind"] in ("row", "event"):
                     self._note(message)
-        if stuck := tuple(node for node, answer in halted.items() if answer["unkillable"]):
-            return Failure("unfit", self.step, f"A worker on {', '.join(stuck)} outlived SIGKILL", stuck)
-        return failure
+        return unkillable or failure
+
+    def _halt(self) -> Failure | None:
+        halted = self._nodes.poll("halt", {node: {} for node in self._context.known.roster}, ANSWER_SECONDS)
+        stuck = tuple(node for node, answer in halted.items() if answer["unkillable"])
+        return Failure("unfit", self.step, f"A worker on {', '.join(stuck)} outlived SIGKILL", stuck) if stuck else None
 
     def _start(self) -> None:
         context, state = self._context, self._record.state
@@ -75,7 +80,8 @@ class Attempt:
     def _follow(self) -> Failure | None:
         given = self._context.config.recovery.hang_timeout
         self._watchdog = evidence.Watchdog(None if given == "auto" else units.seconds(given), time.monotonic())
-        error, deadline = None, math.inf
+        doubtful: list[Failure] = []
+        deadline = math.inf
         self._nodes.inbox.put({"kind": "alarm"})  # one may have rung before this attempt
         while not self.done:
             try:
@@ -83,15 +89,13 @@ class Attempt:
                     timeout=max(0, min(deadline, self._watchdog.deadline) - time.monotonic())
                 )
             except queue.Empty:
-                return error or self._hang()
+                return evidence.first_cause(doubtful) if doubtful else self._hang()
             kind, node = message["kind"], message.get("node", "")
             if kind == "lost" and node in self._context.known.roster:
                 return None
             if kind == "alarm":
                 if self._alarms.superseded:
                     return None
-                if self._alarms.overdue:
-                    return Failure("paused", self.step, "The job's time ran out before the save was done")
                 self._stop_if_alarmed()
             elif message.get("attempt") != self._context.attempt:
                 continue
@@ -103,11 +107,12 @@ class Attempt:
             elif kind in ("died", "error"):
                 cause = f"Rank {message['rank']} on {node} {'raised ' * (kind == 'error')}{message['cause']}"
                 sort = evidence.kind_of(message["cause"], raised=kind == "error")
-                step = message.get("step") or self.step
-                failure = Failure(sort, step, cause, (node,) * (sort == "crash"), message.get("traceback", ""))
-                if sort != "unknown":
+                step, nodes = message.get("step") or self.step, (node,) * (sort in ("crash", "memory"))
+                failure = Failure(sort, step, cause, nodes, message.get("traceback", ""))
+                if sort != "unknown" and "SIGABRT" not in cause:
                     return failure
-                error, deadline = error or failure, min(deadline, time.monotonic() + _GRACE_SECONDS)
+                doubtful.append(failure)
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             else:
                 self._note(message)
         return None

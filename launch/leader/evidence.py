@@ -4,12 +4,14 @@ import re
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
+from launch.recovery import Failure
+
 _MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory", re.IGNORECASE)
-# torch ends a process with SIGABRT when one of its collectives fails.
-_COLLECTIVE = re.compile(r"\bDist\w*Error|NCCL|gloo|SIGABRT|Connection (closed|reset|refused)", re.IGNORECASE)
-_HARDWARE = re.compile(r"CUDA error|CUBLAS_STATUS|\bECC\b|Input/output error")
+_COLLECTIVE = re.compile(r"\bDist\w*Error|NCCL|gloo|Connection (closed|reset|refused)", re.IGNORECASE)
+_HARDWARE = re.compile(r"CUDA error|CUBLAS_STATUS|\bECC\b|\[Errno (?!28\]|122\])")  # a full disk is all nodes' trouble
 
 # Seconds that a phase may take before it has been measured, and the least that it gets afterwards.
 _ALLOWANCES = {
@@ -28,6 +30,15 @@ def kind_of(cause: str, raised: bool) -> Literal["memory", "unknown", "crash", "
     if _COLLECTIVE.search(cause):
         return "unknown"
     return "crash" if not raised or _HARDWARE.search(cause) else "bug"
+
+
+def first_cause(failures: Sequence[Failure]) -> Failure:
+    """Among collectives' errors and aborts that came together. torch aborts a worker when its GPU fails, but also
+    when a collective does, so an abort speaks against a node only if no other node has one."""
+    aborts = [failure for failure in failures if failure.kind == "crash"]
+    if len({failure.nodes for failure in aborts}) > 1:
+        return replace(aborts[0], kind="unknown", nodes=())
+    return (aborts or failures)[0]
 
 
 class Watchdog:

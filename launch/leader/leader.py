@@ -43,7 +43,7 @@ class Leader:
     def __init__(self, run: RunFolder, config: Config, seat: Seat, listener: socket.socket) -> None:
         self._run, self._config, self._seat = run, config, seat
         self._nodes = Nodes(config.node_timeout)
-        self._alarms = Alarms(config, jobs.file(run, seat.job, "stop"), self._nodes.inbox)
+        self._alarms = Alarms(run, config, seat.job, self._nodes.inbox)
         self._nodes.serve(listener, run.secret(), self._alarms.hear)
         self._blames = config.launcher.kind == "slurm" or config.launcher.nodes + config.launcher.spares > 1
         self._context: Context | None = None
@@ -94,7 +94,7 @@ class Leader:
                 for node in (node for node in known.active if found.tolerated.get(node)):
                     context.record.event("warning", f"Using {node} for want of others, though {found.tolerated[node]}.")
             if plan.action != "restart":
-                return verdict.leave(context, plan, alarms, seat.job, self._gone)
+                return verdict.leave(context, plan, alarms, self._gone)
             self._nodes.admit_only(known.roster)
             if seat.node not in known.roster:
                 return None
@@ -151,6 +151,7 @@ class Leader:
 
     def _finish(self, end: End | None) -> None:
         """With no end, the agents that stay choose another leader."""
+        self._alarms.over = True
         number = self._after or claims.latest_number(self._run)
         record = self._context.record if self._context else Record(self._run, self._seat.job, number, [])
         if end:
@@ -176,6 +177,7 @@ class Leader:
         """A minority cannot tell whether it is cut off or the others are dead. If they live, the run folder changes."""
         if self._context:
             self._context.record.close()
+        self._alarms.over = True
         self._nodes.tell_all("end", state="outvoted")
         if self._alarms.slurm:
             before, deadline = files.read_json(self._run.state), time.monotonic() + 4 * self._config.node_timeout

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from launch import exclusions, jobs, journal
 from launch.leader import checkup, claims
 from launch.leader.claims import Claim
-from launch.leader.nodes import ANSWER_SECONDS, Nodes
+from launch.leader.nodes import Nodes
 from launch.recovery import Failure, Known
 from launch.scheduler import OwnJob
 from trainer import files
@@ -37,9 +37,6 @@ def take_over(run: RunFolder, config: Config, nodes: Nodes, job: int, round_: st
     roster = set(ours.known.roster)
     nodes.wait(lambda joined: roster - {last_leader} <= set(joined), config.node_timeout)
     nodes.wait(roster.issubset, config.node_timeout / 20)
-    for node, answer in nodes.poll("halt", {node: {} for node in roster}, ANSWER_SECONDS).items():
-        if answer["unkillable"]:
-            nodes.tell(node, "end", state="dismissed")
     excluded = exclusions.of_run(run, config)
     return Muster(ours.known, ours.number, tolerated={node: "" for node in roster if node in excluded})
 

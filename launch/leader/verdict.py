@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from launch import exclusions, succession
+from launch import exclusions
 from launch.leader.alarms import Alarms
 from launch.leader.context import Context
 from launch.leader.nodes import NodeLost
@@ -54,30 +54,23 @@ def _exclude(context: Context, plan: Plan, evidence: str) -> None:
         record.event("node_released", f"Released {node}: it was not the cause.", node=node)
 
 
-def leave(context: Context, plan: Plan, alarms: Alarms, job: int, avoid: list[str]) -> End:
+def leave(context: Context, plan: Plan, alarms: Alarms, avoid: list[str]) -> End:
     """Sites wipe the upper tiers when a job ends, so their newest step goes to the shared tier first."""
-    run, config = context.run, context.config
-    if not alarms.overdue:
-        with suppress(NodeLost, Damage, OSError):
-            context = replace(context, known=replace(context.known, active=tuple(context.nodes.members), spares=()))
-            Saves(context).rescue(Source(context))
+    with suppress(NodeLost, Damage, OSError):
+        context = replace(context, known=replace(context.known, active=tuple(context.nodes.members), spares=()))
+        Saves(context).rescue(Source(context))
     if plan.action == "give_up":
         return End("failed", plan.text, plan.traceback)
     alarms.ask_slurm(tries=60)  # its controller may be restarting
     if alarms.stop:
         return End("stopped", f"Stopped: {alarms.stop}.")
-    if config.launcher.kind == "local" or alarms.requeued:
+    if context.config.launcher.kind == "local" or alarms.requeued:
         return End("queued", "SLURM has requeued the job." if alarms.requeued else "Starting a new set of agents.")
     if not alarms.slurm:
         return End("stopped", "Stopped: the run needs a new job. Start its agents again, with a new --job-id.")
     with suppress(OSError):
         context.record.flush()  # the next job's lead time comes from it
     try:
-        return End("queued", f"Submitted job {succession.submit(run, config, job, avoid)}.")
-    except succession.NoProgress as error:
-        return End("failed", str(error))
+        return End("queued", alarms.hand_on(avoid))
     except UserError as error:
-        alarms.requeued = succession.requeue(run, config, alarms.slurm, avoid)
-        if alarms.requeued:
-            return End("queued", "Requeued the job.")
-        return End("failed", f"The next job could not be started: {error} `keepstep resume` continues the run.")
+        return End("failed", str(error))

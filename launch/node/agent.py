@@ -45,7 +45,7 @@ class Agent:
         self._signal: str | None = None
         self._oom_kills = 0
         if config.train.device != "cpu":
-            background(health.watch, lambda cause: self._inbox.put(("health", {"cause": cause})))
+            background(health.watch, lambda news: self._inbox.put(("health", news)))
 
     def serve(self, leader: Channel) -> str | None:
         """Returns how the job ended for this node, or None if the leader is lost."""

@@ -70,7 +70,7 @@ def _temperature(gpu: Any) -> Iterator[str]:
         yield f"is at {degrees} °C, where it slows down"
 
 
-def watch(report: Callable[[str], None]) -> None:
+def watch(report: Callable[[Message], None]) -> None:
     """For a thread of its own: NVML can hang on a GPU that is failing."""
     in_a_row = 0
     while gpus():
@@ -78,7 +78,7 @@ def watch(report: Callable[[str], None]) -> None:
         problems = gpu_problems()
         in_a_row = in_a_row + 1 if problems else 0
         if in_a_row >= _POLLS:
-            report("; ".join(problems))
+            report({"cause": "; ".join(problems), "settle": 1.5 * _POLL_SECONDS})
 
 
 def storage(folder: Path | None) -> Message:

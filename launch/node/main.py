@@ -31,7 +31,7 @@ def main(run: RunFolder, job: int | None, job_id: str | None, name: str | None, 
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a leader has a socket for each node
     # A requeued job keeps its id, and must not find its last round's leader.
-    round_ = job_id or f"{env.get('SLURM_RESTART_COUNT', 0)}-{env.get('SLURM_STEP_ID', 0)}"
+    round_ = job_id or "-".join(env.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
     agent, state, last_leader = Agent(run, config, node), None, None
     leading: list[threading.Thread] = []
     try:
@@ -56,7 +56,7 @@ def main(run: RunFolder, job: int | None, job_id: str | None, name: str | None, 
         agent.close(state)
     for thread in leading:
         thread.join()
-    return int(state == "failed")
+    return int(state in ("failed", "outvoted"))
 
 
 def _lead(leader: Leader, file: Path) -> None:

@@ -60,6 +60,16 @@ def test_the_cheapest_step_that_works_is_taken():
     assert after(*losses[:2], Failure("memory", 2, "OOM"), fewest=2)[1][-1].action == "new_job"
 
 
+def test_a_planned_move_needs_no_budget():
+    assert after(Failure("paused", 5, "time is up"), max_restarts=0)[1][0].action == "new_job"
+
+
+def test_a_node_that_alone_lacks_memory_gives_way_once_and_unblamed():
+    known, plans = after(*(Failure("memory", 5, "OOM", (node,)) for node in "bbs"))
+    assert [plan.action for plan in plans] == ["restart", "restart", "give_up"]
+    assert known.active == ("a", "s", "c") and not any(plan.exclude for plan in plans)
+
+
 def test_bad_data_is_skipped_up_to_a_limit_and_blames_nobody():
     known, plans = after(*bad_batch(1), *bad_batch(2), *bad_batch(3))
     assert known.skipped == (100, 200) and not any(plan.exclude for plan in plans)

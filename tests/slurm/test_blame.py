@@ -30,7 +30,7 @@ def test_the_stuck_rank_is_named_and_not_those_that_wait(cluster, new_job, undis
 
 def test_a_node_whose_workers_keep_dying_is_replaced(new_job, undisturbed):
     run = new_job(*SPARE)
-    run.patch(LOOP, AT_A_STEP.format(when="node == 'node2' and step == 10", then="os.kill(os.getpid(), 11)"))
+    run.patch(LOOP, AT_A_STEP.format(when="node == 'node2' and step == 10", then="os.abort()"))
     run.submit(until=0)
     run.finish().assert_same_bits(undisturbed())
     assert run.restarts() == [("crash", "node2")] * 3 and run.status()["excluded_nodes"] == ["node2"]

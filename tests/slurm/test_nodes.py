@@ -90,6 +90,31 @@ def test_a_leader_that_is_cut_off_cannot_take_the_run(cluster, new_job, undistur
     assert run.restarts() == [("lost", "node1")] and run.status()["excluded_nodes"] == ["node1"]
 
 
+def test_the_run_outlasts_an_outage_of_the_whole_network(cluster, new_job, undisturbed):
+    """The nodes lose each other, and SLURM's answers. Its daemons stay in touch, as within its usual timeout."""
+    run = new_job("launcher.nodes=1", "launcher.procs_per_node=3", "launcher.spares=2", "recovery.node_timeout=3s")
+    mute = f"""
+        def call(*command, call=call):
+            if not os.path.exists("{run.home}/out"):
+                return call(*command)
+            with open("{run.home}/asked", "a") as asked:
+                asked.write("?")
+    """
+    run.patch("launch/scheduler.py", mute)
+    at_step_10(run)
+    (run.home / "out").touch()
+    for node in ("node1", "node2", "node3"):
+        cluster("exec", "head", "ip", "link", "set", node, "type", "bridge_slave", "isolated", "on")
+    try:
+        run.wait(lambda: (run.home / "asked").exists() and len((run.home / "asked").read_text()) > 6)
+    finally:
+        for node in ("node1", "node2", "node3"):
+            cluster("exec", "head", "ip", "link", "set", node, "type", "bridge_slave", "isolated", "off")
+    (run.home / "out").unlink()
+    run.finish().assert_same_bits(undisturbed())
+    assert len(run.events("new_job")) == 1 and run.status()["excluded_nodes"] == []
+
+
 def test_when_every_agent_is_killed_the_script_hands_the_run_on(cluster, new_job, undisturbed):
     run = new_job("launcher.nodes=1", "launcher.procs_per_node=3")
     at_step_10(run)

@@ -36,8 +36,8 @@ class Engine(Protocol):
     def update(self, lr: float) -> Tensor:
         """Clips, and takes the optimizer's step: the only write to the state. Returns the unclipped norm."""
 
-    def discard(self) -> None:
-        """Drops the gradient, in place of an update."""
+    def discard(self) -> Tensor:
+        """Drops the gradient, in place of an update. Returns its norm."""
 
     def evaluate(self, batch: Batch) -> Tensor:
         """This rank's summed loss."""

@@ -63,18 +63,26 @@ class NativeEngine:
 
     @torch.no_grad()
     def update(self, lr: float) -> Tensor:
+        gradients, norm = self._gradients()
+        if self._clip:
+            torch._foreach_mul_(gradients, (self._clip / (norm + 1e-6)).clamp(max=1))
+        self._optimizer.step([_local(p) for p in self._parameters.values()], gradients, lr)
+        self._clear()
+        return norm
+
+    def discard(self) -> Tensor:
+        _, norm = self._gradients()
+        self._clear()
+        return norm
+
+    def _gradients(self) -> tuple[list[Tensor], Tensor]:
         gradients = [_local(cast(Tensor, p.grad)) for p in self._parameters.values()]
         square = nn.utils.get_total_norm(gradients).square()
         if self._sharded:
             dist.all_reduce(square)
-        norm = square.sqrt()
-        if self._clip:
-            torch._foreach_mul_(gradients, (self._clip / (norm + 1e-6)).clamp(max=1))
-        self._optimizer.step([_local(p) for p in self._parameters.values()], gradients, lr)
-        self.discard()
-        return norm
+        return gradients, square.sqrt()
 
-    def discard(self) -> None:
+    def _clear(self) -> None:
         for bucket in self._buckets:
             bucket.gradients.zero_()
         for parameter in () if self._buckets else self._parameters.values():

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from launch.leader import checkup, evidence
+from launch.recovery import Failure
 
 
 def test_the_step_timeout_is_learnt_and_other_phases_have_their_own():
@@ -26,7 +27,8 @@ def test_the_stuck_ranks_are_the_silent_or_else_the_last():
     ("cause", "raised", "kind"),
     [
         ("was killed by SIGSEGV", False, "crash"),
-        ("was killed by SIGABRT", False, "unknown"),
+        ("OSError: [Errno 116] Stale file handle", True, "crash"),
+        ("OSError: [Errno 28] No space left on device", True, "bug"),
         ("was killed by SIGKILL: the host is out of memory", False, "memory"),
         ("AcceleratorError: CUDA error: uncorrectable ECC error encountered", True, "crash"),
         ("DistBackendError: NCCL error: unhandled cuda error", True, "unknown"),
@@ -43,6 +45,12 @@ def test_only_a_crash_speaks_against_a_node(cause, raised, kind):
 )
 def test_bad_values_that_move_with_the_samples_are_the_datas(trials, blamed):
     assert evidence.lying_node(trials, "abc", per_node=2) == blamed
+
+
+def test_an_abort_counts_only_if_no_other_node_has_one():
+    echo, a, b = Failure("unknown", 1, "gloo"), *(Failure("crash", 1, "SIGABRT", (node,)) for node in "ab")
+    assert evidence.first_cause([echo, a, a]) == a
+    assert evidence.first_cause([a, echo, b]).nodes == ()
 
 
 def test_only_a_node_that_stays_slow_is_named():
