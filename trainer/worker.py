@@ -54,9 +54,9 @@ def main(channel: Channel) -> None:
     except Damage as damage:
         link.send("damaged", cause=str(damage))
     except Exception as error:
+        traceback.print_exc()  # first, since the report gets this worker killed
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         link.send("error", step=link.step, cause=summary, traceback=traceback.format_exc())
-        traceback.print_exc()
     while True:
         signal.pause()
 
