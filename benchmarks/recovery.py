@@ -59,7 +59,7 @@ def killed() -> bool:
 
 
 def spare() -> bool:
-    """The leader's node falls silent, which is the dearer case."""
+    """A training node falls silent: the leader's if that is one, since it is the dearer case."""
     with running(*SHAPE, f"precision={PRECISION}", *TWO_NODES, "launcher.spares=1", "checkpoint.local.every=2") as run:
         pace = statistics.median(row["seconds"] for row in run.rows(7)[1:])
         agents = [psutil.Process(worker["pid"]).parent().parent() for worker in run.state()["workers"]]
