@@ -131,3 +131,28 @@ def test_a_lost_node_comes_back_from_its_replica_without_shared_storage(new_run,
     run.wait(lambda: len(run.resumes()) == 2)
     run.finish().assert_same_bits(undisturbed())
     assert run.resumes()[1] == (12, "local")
+
+
+def test_a_warning_to_one_rank_in_any_phase_moves_the_run_once(new_run, undisturbed):
+    """It takes six sets of agents, on a budget of one restart: progress renews it."""
+    run = new_run(THREE, "recovery.max_restarts=1", "checkpoint.memory.every=1", "checkpoint.shared.every=never")
+    run.patch(
+        "trainer/worker.py",
+        """
+        def _warn_in(owner, name, when):
+            def warned(*args, method=getattr(owner, name)):
+                if torch.distributed.get_rank() == 1 and when(*args):
+                    for _ in range(2):
+                        os.kill(os.getpid(), signal.SIGUSR2)
+                return method(*args)
+            setattr(owner, name, warned)
+
+        _warn_in(NativeEngine, "restored", lambda engine, updates: updates == 0)
+        _warn_in(NativeEngine, "backward", lambda engine, batch: batch.samples.stop in (12 * 5, 12 * 25))
+        _warn_in(NativeEngine, "evaluate", lambda engine, batch: engine._optimizer.updates == 10)
+        _warn_in(Saver, "after_step", lambda saver, progress, tally: progress.step == 15)
+        """,
+    )
+    run.complete().assert_same_bits(undisturbed())
+    assert [event["step"] for event in run.events("checkpoint")] == [1, 5, 11, 16, 25, STEPS]
+    assert len(run.rows()) == STEPS and len(run.events("new_job")) == 5
