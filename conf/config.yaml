@@ -66,7 +66,7 @@ train:
   epochs: null # length in passes over the data, rounded up to whole steps
   global_batch: 24 # sequences in a step, over all ranks; 0: enough for 32 steps in an epoch, from 1 to 32
   micro_batch: null # sequences in one forward pass of a rank; null: up to 8,192 tokens, and fewer to fill a pipeline
-  compile: null # torch.compile each block; null: on GPUs only
+  compile: null # torch.compile each block, and the loss; null: on GPUs only
   recompute: none # trade time for memory: none, selective (all but attention and every other product) or full
   deterministic: false # repeatable GPU kernels, at some cost in speed (CPU kernels always are)
   device: auto # auto, cpu or cuda

@@ -63,6 +63,9 @@ class Train:
     deterministic: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
 
+    def compiles(self, on_gpus: bool) -> bool:
+        return on_gpus if self.compile is None else self.compile
+
 
 @dataclass(frozen=True)
 class Optim:

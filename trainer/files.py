@@ -25,11 +25,11 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def _draft(path: Path, text: str, mode: int) -> Iterator[Path]:
+def _draft(path: Path, content: str | bytes, mode: int) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with open(draft, "x", encoding="utf-8", opener=lambda p, flags: os.open(p, flags, mode)) as file:
-            file.write(text)
+        with open(draft, "xb", opener=lambda p, flags: os.open(p, flags, mode)) as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         yield draft
@@ -37,8 +37,8 @@ def _draft(path: Path, text: str, mode: int) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def replace(path: Path, text: str) -> None:
-    with _draft(path, text, 0o666) as draft:
+def replace(path: Path, content: str | bytes) -> None:
+    with _draft(path, content, 0o666) as draft:
         draft.replace(path)
 
 

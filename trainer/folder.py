@@ -28,6 +28,7 @@ class RunFolder:
         self.ranks = self.path / "ranks.jsonl"
         self.nodes = self.path / "nodes.jsonl"
         self.code = self.path / "code"
+        self.compiled = self.path / "compiled"
         self.tokenizer = self.path / "tokenizer"
         self.init = self.path / "init"
         self.checkpoints = self.path / "checkpoints"

@@ -8,6 +8,7 @@ from trainer.checkpoint.saver import Saver
 from trainer.config import Config
 from trainer.data.batches import Batches
 from trainer.guard import Guard
+from trainer.kernels import Kernels
 from trainer.link import Link
 from trainer.monitor import Monitor
 from trainer.parallel.engine import Engine
@@ -23,6 +24,7 @@ def train(
     saver: Saver,
     guard: Guard,
     monitor: Monitor,
+    kernels: Kernels,
     link: Link,
     progress: Progress,
 ) -> tuple[Progress, float | None]:
@@ -50,6 +52,7 @@ def train(
         with during("communication"):
             loss, grad_norm, *tally, stop = world.add_up(loss_sum, norm, vote, [link.stopping])
         guard.check(step, batch, loss_sum, loss / batch.tokens, grad_norm, lap := during.lap())
+        kernels.keep()
 
         last = bool(stop) or step == config.steps
         row = {"loss": loss / batch.tokens, "grad_norm": grad_norm, "lr": lr, "samples": progress.samples}

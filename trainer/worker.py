@@ -13,6 +13,7 @@ from trainer.checkpoint.saver import Saver
 from trainer.errors import Damage
 from trainer.folder import RunFolder
 from trainer.guard import Anomaly, Guard
+from trainer.kernels import Kernels
 from trainer.link import Link
 from trainer.monitor import Monitor
 from trainer.parallel import engines
@@ -86,6 +87,7 @@ def _work(link: Link, start: Message) -> Message:
         link.event("precision", text, emulated=device.type != "cuda")
     progress = restore(config, run, engine, link, start["resuming"])
     saver, guard = Saver(config, engine, world, link, start), Guard(config, engine, world, link, start)
-    progress, met = loop.train(config, engine, world, saver, guard, Monitor(config, run, world, link), link, progress)
+    monitor, kernels = Monitor(config, run, world, link), Kernels(config, run, world)
+    progress, met = loop.train(config, engine, world, saver, guard, monitor, kernels, link, progress)
     saver.finish(progress, final=met is not None or progress.step >= config.steps)
     return {"step": progress.step, "met": met}

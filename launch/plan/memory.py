@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from launch.plan.work import Layout, Stage, Work
-
-_CHUNK_LOGITS = {False: 2**28, True: 2**22}  # of trainer/model/loss.py, by whether it is a CPU
+from trainer.model.shape import loss_rows
 
 
 class Memory(NamedTuple):
@@ -73,5 +72,5 @@ def _block(work: Work, layout: Layout) -> tuple[float, float]:
 def _logits(work: Work, tokens: int, tp: int) -> float:
     if held := work.config.plan.logit_bytes:
         return held * tokens * work.vocab / tp
-    rows = min(tokens, max(128, _CHUNK_LOGITS[work.cpu] * tp // work.vocab))
-    return (2 * work.size + 4) * rows * work.vocab / tp
+    rows, fused = min(tokens, loss_rows(-(-work.vocab // tp), work.cpu)), work.compiled and tp == 1
+    return (2 * work.size + 4 * (not fused)) * rows * work.vocab / tp

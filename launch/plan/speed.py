@@ -9,6 +9,7 @@ _FP32_SLOWER = 15  # than BF16, since it passes the tensor cores by
 _RAMP = 256  # a product this small in one dimension runs at half its rate
 # Values read or written beside the products, for each of the stream and of the feed-forward layer, forward.
 _TRAFFIC = {True: (12, 3), False: (36, 5)}  # by whether it is compiled
+_LOGIT_BYTES = {True: 10, False: 30}  # by whether the loss is fused
 _CAST_BYTES = 10  # for each value into and out of an FP8 product: its maximum, and a cast in each of two orders
 
 
@@ -97,10 +98,9 @@ class Speed:
         return ((3 - work.frozen + again) * forward + attention) / tp, moved / self._bandwidth / tp, sums / tokens
 
     def _head(self, layout: Layout) -> tuple[float, float]:
-        work = self._work
-        return (
-            6 - 2 * work.frozen
-        ) * work.table / self._rate / layout.tp, 30 * work.vocab / self._bandwidth / layout.tp
+        work, tp = self._work, layout.tp
+        moved = _LOGIT_BYTES[work.compiled and tp == 1 and not work.config.plan.logit_bytes] * work.vocab
+        return (6 - 2 * work.frozen) * work.table / self._rate / tp, moved / self._bandwidth / tp
 
     def _ring(self, count: float, ranks: int, stride: int, calls: int) -> float:
         """To gather or scatter `count` bytes among ranks that lie `stride` apart. Each one in a node adds its card."""

@@ -57,7 +57,7 @@ class Work:
             adapter.kind != "none",
             config.precision.kind == "fp8",
         )
-        self.compiled = config.train.compile or (config.train.compile is None and not self.cpu)
+        self.compiled = config.train.compiles(not self.cpu)
         self.size = 4 if config.precision.kind == "fp32" else 2  # bytes of an activation, or of a weight in use
         self.dim, self.ffn, self.vocab = model.dim, model.ffn, model.vocab
         self.q, self.kv = linears["q_proj"].outputs, linears["k_proj"].outputs

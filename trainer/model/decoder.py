@@ -61,15 +61,24 @@ class Attention(nn.Module):
         self.head_dim = shape.head_dim
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (_linear(shape, f"{x}_proj") for x in "qkvo")
         self.q_norm, self.k_norm = (nn.RMSNorm(self.head_dim, shape.norm_eps) if shape.qk_norm else None for _ in "qk")
+        self.fused = False  # one product for the three: only for plain layers whose weights are at hand
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        layers = self.q_proj, self.k_proj, self.v_proj
-        q, k, v = (_project(layer, x, context).unflatten(-1, (-1, self.head_dim)) for layer in layers)
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self._qkv(x, context))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if context.rotary is not None:
             q, k = _rotate(q, context.rotary), _rotate(k, context.rotary)
         return _project(self.o_proj, attention.attend(q, k, v, context.isolation).flatten(2), context)
+
+    def _qkv(self, x: Tensor, context: Context) -> list[Tensor]:
+        layers = self.q_proj, self.k_proj, self.v_proj
+        if not self.fused:
+            return [_project(layer, x, context) for layer in layers]
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = None if self.q_proj.bias is None else torch.cat([layer.bias for layer in layers])
+        q, k, v = F.linear(x, weight, bias).split([layer.out_features for layer in layers], -1)
+        return [q, k, v if context.rotary is None else v.contiguous()]  # a view would keep the unrotated q and k
 
 
 class FeedForward(nn.Module):

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-IGNORE = -100  # a target that is not trained
+from trainer.model.shape import loss_rows
 
-# Logits held at once. A GPU needs large products to be busy; a CPU gains from staying near its cache.
-CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**22}
-_MIN_ROWS = 128
+IGNORE = -100  # a target that is not trained
 
 Criterion = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -19,22 +17,31 @@ def loss_and_slope(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The summed loss of some rows, and its gradient with respect to their logits."""
     trained, picked = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
     log_p = logits.log_softmax(-1, dtype=torch.float32)
-    loss = -(log_p.gather(1, picked) * trained).sum()
-    slope = log_p.exp_().scatter_add_(1, picked, torch.full_like(picked, -1, dtype=torch.float32))
-    return loss, slope.mul_(trained).to(logits.dtype)
+    log_right = log_p.gather(1, picked)
+    slope = log_p.exp_().mul_(trained).to(logits.dtype)
+    # The scatter comes last, so that the compiler need not hold the rows in fp32.
+    slope.scatter_(1, picked, ((log_right.exp() - 1) * trained).to(logits.dtype))
+    return -(log_right * trained).sum(), slope
 
 
 def chunked_loss(
-    hidden: Tensor, head: Tensor, targets: Tensor, criterion: Criterion = loss_and_slope, width: int | None = None
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    criterion: Criterion = loss_and_slope,
+    width: int | None = None,
+    static: bool = False,
 ) -> Tensor:
-    """The summed cross-entropy of `hidden @ head.T`. Chunks are sized for a head of `width` rows."""
+    """The summed cross-entropy of `hidden @ head.T`. Chunks are sized for a head of `width` rows.
+    With `static`, their shapes do not depend on the targets."""
     device = hidden.device.type
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         hidden, head = hidden.to(dtype), head.to(dtype)
-    rows = max(_MIN_ROWS, CHUNK_LOGITS[device] // (width or len(head)))
+    rows = loss_rows(width or len(head), device == "cpu")
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if device == "cpu" and not (trained := targets != IGNORE).all():  # a GPU would have to wait for the count
+    # Untrained rows are left out, but not on a GPU, which would have to wait for their count.
+    if device == "cpu" and not static and not (trained := targets != IGNORE).all():
         hidden, targets = hidden[trained], targets[trained]
     args = hidden, head, targets, criterion, rows, torch.is_grad_enabled()
     loss: Tensor = _ChunkedLoss.apply(*args)  # type: ignore[no-untyped-call]
@@ -58,13 +65,20 @@ class _ChunkedLoss(torch.autograd.Function):
             total += loss
             if hidden_grad is not None:
                 hidden_grad[chunk] = slope @ head
-            if head_grad is not None and head.dtype == torch.float32:
-                head_grad.addmm_(slope.T, hidden[chunk])
-            elif head_grad is not None:
-                head_grad += slope.T @ hidden[chunk]
+            if head_grad is not None:
+                _add_product(head_grad, slope.T, hidden[chunk])
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, head_grad = ctx.saved_tensors
         return hidden_grad * scale, None if head_grad is None else head_grad.mul_(scale), None, None, None, None
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif a.is_cuda and torch.version.cuda:  # cuBLAS adds a BF16 product to fp32 without writing it out
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        total += a @ b

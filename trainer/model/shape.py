@@ -10,6 +10,11 @@ Shapes = dict[str, tuple[int, ...]]
 Target = Literal["all", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
+def loss_rows(vocab: int, cpu: bool) -> int:
+    """How many tokens' logits are held at once. A GPU needs large products; a CPU gains from staying near its cache."""
+    return max(1, 2 ** (22 if cpu else 28) // vocab // 128) * 128
+
+
 class Linear(NamedTuple):
     inputs: int
     outputs: int

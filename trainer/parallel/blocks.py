@@ -1,7 +1,8 @@
-"""What every engine does to a block's forward pass: recomputation and compiling."""
+"""What every engine does to the model's forward pass: recomputation and compiling."""
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from trainer.config import Config
 from trainer.model.decoder import Decoder
+from trainer.model.loss import chunked_loss, loss_and_slope
 
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm")
 _ATTENTION, _SUMS = ("aten::_scaled_dot_product", "flex_attention"), "_c10d_functional::reduce_scatter"
@@ -18,12 +20,13 @@ _ATTENTION, _SUMS = ("aten::_scaled_dot_product", "flex_attention"), "_c10d_func
 def tune(model: Decoder, config: Config, device: torch.device) -> None:
     """Replaces `forward` itself, so the hooks that gather a block's weights stay outside."""
     train, options = config.train, {}
-    compiled = train.compile or (train.compile is None and device.type == "cuda")
+    model.compiled = compiled = train.compiles(device.type == "cuda")
     if train.recompute == "selective":
         options["context_fn"] = _selection
     elif compiled and config.parallel.tp > 1 and device.type == "cpu":
         options["context_fn"] = _attention  # torch 2.13 cannot compile a DTensor block that recomputes it on a CPU
-    model.compiled = bool(compiled)
+    if compiled and config.parallel.tp == 1:  # a tensor group has its own loss
+        model.loss = partial(chunked_loss, criterion=torch.compile(loss_and_slope, dynamic=False), static=True)
     for block in model.blocks:
         if train.recompute != "none":
             block.forward = _recomputed(block.forward, options)  # type: ignore[method-assign]

@@ -12,6 +12,8 @@ from trainer.parallel.engine import Engine
 from trainer.parallel.native import NativeEngine, needs_mesh
 from trainer.parallel.world import World
 
+_COMPILER = "torch._inductor.compile_fx", "torch._inductor.select_algorithm"
+
 
 def build(config: Config, world: World) -> Engine:
     kind: Callable[[Config, World], Engine] = NativeEngine
@@ -29,9 +31,10 @@ def preload(config: Config) -> None:
     """Imports in the fork server what each worker would import on first use."""
     on_gpus, zero3 = config.train.device != "cpu" and torch.cuda.is_available(), config.parallel.kind == "zero3"
     os.environ["DS_ACCELERATOR"] = "cuda" if on_gpus else "cpu"
-    traces = config.train.compile or config.train.recompute != "none" or config.optim.custom
+    traces = config.train.recompute != "none" or config.optim.custom
     wanted = {
         "torch._dynamo": needs_mesh(config) or traces or on_gpus,
+        **dict.fromkeys(_COMPILER, config.train.compiles(on_gpus)),
         "trainer.parallel.mesh": needs_mesh(config) and not zero3,
         "trainer.parallel.pipeline": config.parallel.pp > 1,
         "trainer.parallel.zero3": zero3,

@@ -30,6 +30,8 @@ class Replicas:
         with torch.device("meta"):
             self._model = Decoder(config.model)
         lora.adapt(self._model, config)
+        for block in self._model.blocks:  # `selective` counts the products
+            block.self_attn.fused = config.adapter.kind == "none" and config.train.recompute != "selective"
         blocks.tune(self._model, config, world.device)
         self.stages = [self._model]
         self.meters = Meters(self.stages, world.device)

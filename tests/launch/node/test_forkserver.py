@@ -10,7 +10,7 @@ def refuse(*args):
 for name in ("_cuda_init", "_cuda_getDeviceCount", "_cuda_getCurrentRawStream", "_cuda_getDevice"):
     setattr(torch._C, name, refuse)
 torch.cuda._lazy_init = refuse
-torch.cuda._device_count_nvml = lambda: 0
+torch.cuda._device_count_nvml = lambda: 1
 torch.cuda.is_available = lambda: True
 from trainer import config, worker
 fp8 = config.Precision("fp8")

@@ -37,7 +37,7 @@ class Largest(TorchDispatchMode):
 
 
 def test_the_chunked_loss_is_the_plain_one_without_its_logits(monkeypatch):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(loss, "loss_rows", lambda *_: 128)
     torch.manual_seed(0)
     inputs = torch.randn(1000, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
     targets = torch.randint(50, (1000,)).masked_fill(torch.rand(1000) < 0.3, loss.IGNORE)

@@ -56,7 +56,7 @@ def test_bf16_tracks_fp32_with_fp32_state():
 def test_compiled_blocks_give_the_same_steps():
     torch._dynamo.utils.counters.clear()  # other tests in this process may have compiled
     torch.testing.assert_close(train("train.compile=true")[3], train()[3])
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1  # the blocks share it
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # one for all the blocks, and the loss
 
 
 def test_fsdp_and_ddp_agree(undisturbed):

@@ -1,0 +1,32 @@
+import threading
+
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
+
+from trainer.config import Config, Train
+from trainer.folder import RunFolder
+from trainer.kernels import Kernels
+from trainer.parallel.world import World
+
+
+def hits_on_a_new_node(run):
+    torch._dynamo.reset()
+    counters.clear()
+    others = set(threading.enumerate())
+    with fresh_cache(), torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
+        kernels = Kernels(Config(train=Train(compile=True)), run, World(0, 1, torch.device("cpu")))
+        assert torch.equal(torch.compile(lambda x: x @ x)(torch.eye(3)), torch.eye(3))
+        kernels.keep()
+    for thread in set(threading.enumerate()) - others:
+        if "_write" in thread.name:
+            thread.join()
+    return counters["inductor"]["fxgraph_cache_hit"]
+
+
+def test_a_new_node_does_not_compile_again_and_a_damaged_cache_is_replaced(tmp_path):
+    run = RunFolder(tmp_path)
+    assert [hits_on_a_new_node(run), hits_on_a_new_node(run)] == [0, 1]
+    (file,) = run.compiled.iterdir()
+    file.write_bytes(file.read_bytes()[:100])
+    assert [hits_on_a_new_node(run), hits_on_a_new_node(run)] == [0, 1]
