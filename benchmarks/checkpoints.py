@@ -3,14 +3,13 @@
 import json
 import random
 import statistics
-import sys
 import time
 from dataclasses import replace
 
 import psutil
 import torch
 
-from benchmarks.runs import PRECISION, SHAPE, report, running
+from benchmarks.runs import PRECISION, SHAPE, main, report, running
 from launch.compose import compose
 from launch.leader.catalog import Catalog
 from trainer.checkpoint import layout, load, manifest
@@ -146,5 +145,4 @@ def planning() -> bool:
 
 
 if __name__ == "__main__":
-    results = [globals()[name]() for name in sys.argv[1:] or ("blocked", "throughput", "level", "planning")]
-    sys.exit(not all(results))
+    main(blocked, throughput, level, planning)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.runs import PRECISION, SHAPE, report, running
+from benchmarks.runs import PRECISION, SHAPE, main, report, running
 
 # The cost is far below the noise of two runs side by side, so the calls themselves are timed.
 _TIMED = """
@@ -72,5 +72,4 @@ def length() -> bool:
 
 
 if __name__ == "__main__":
-    results = [globals()[name]() for name in sys.argv[1:] or ("overhead", "length")]
-    sys.exit(not all(results))
+    main(overhead, length)

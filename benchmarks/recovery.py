@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from benchmarks.runs import PRECISION, SHAPE, Run, peer, report, running
+from benchmarks.runs import PRECISION, SHAPE, Run, main, peer, report, running
 
 KILLS = 4
 TWO_NODES = "launcher.nodes=2", "launcher.procs_per_node=1"
@@ -81,5 +81,4 @@ def quiet() -> bool:
 
 
 if __name__ == "__main__":
-    results = [globals()[name]() for name in sys.argv[1:] or ("killed", "spare", "quiet")]
-    sys.exit(not all(results))
+    main(killed, spare, quiet)

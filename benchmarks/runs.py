@@ -97,9 +97,10 @@ def peer(script: str, *args: object, ranks: int = 2) -> Iterator[Run]:
                 process.terminate()
 
 
-def in_turn(
-    entrants: Mapping[str, Callable[[], AbstractContextManager[Run]]], rounds: int, tokens: int, steps: int
-) -> dict[str, list[float]]:
+Entrant = Callable[[], AbstractContextManager[Run]]
+
+
+def in_turn(entrants: Mapping[str, Entrant], rounds: int, tokens: int, steps: int) -> dict[str, list[float]]:
     """Each one's tokens a second in each round."""
     speeds: dict[str, list[float]] = {name: [] for name in entrants}
     for _, (name, start) in itertools.product(range(rounds), entrants.items()):
@@ -116,3 +117,12 @@ def spread(values: Sequence[float], form: str = ".2f") -> str:
 def report(what: str, figure: float, most: float) -> bool:
     print(f"{'ok  ' if figure <= most else 'MISS'}  {figure:7.3f} (at most {most:g})  {what}", flush=True)
     return figure <= most
+
+
+def main(*parts: Callable[[], bool]) -> None:
+    """Runs those that the command line names, or all, and exits 1 on a miss."""
+    named = {part.__name__: part for part in parts}
+    if unknown := set(sys.argv[1:]) - named.keys():
+        sys.exit(f"There is no {unknown.pop()}. The parts: {', '.join(named)}.")
+    results = [named[name]() for name in sys.argv[1:] or named]
+    sys.exit(not all(results))

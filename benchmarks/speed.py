@@ -3,7 +3,6 @@
 import os
 import signal
 import statistics
-import sys
 import tempfile
 import time
 from functools import partial
@@ -11,12 +10,12 @@ from functools import partial
 import torch
 import torch.distributed.checkpoint as dcp
 
-from benchmarks.runs import PRECISION, SHAPE, Run, in_turn, peer, report, running, spread
+from benchmarks.runs import PRECISION, SHAPE, Run, in_turn, main, peer, report, running, spread
 from trainer.checkpoint.boxes import Box
 from trainer.checkpoint.snapshot import Snapshots
 from trainer.parallel.engine import Piece
 
-TOKENS, ROUNDS = 16 * 256, 3
+TOKENS, ROUNDS = 16 * 256, 5
 KILL_EVERY, KILLS = 30, 10
 ours, theirs = partial(running, *SHAPE, f"precision={PRECISION}"), partial(peer, "peer.py", f"--precision={PRECISION}")
 
@@ -93,5 +92,4 @@ def saving() -> bool:
 
 
 if __name__ == "__main__":
-    results = [globals()[name]() for name in sys.argv[1:] or ("calm", "killed", "saving")]
-    sys.exit(not all(results))
+    main(calm, killed, saving)
