@@ -1,10 +1,8 @@
 """A run's checkpoints as the command line sees them: list, verify, pick."""
 
-import os
-import shutil
 from pathlib import Path
 
-from trainer.checkpoint import manifest, reader, shared
+from trainer.checkpoint import reader, shared
 from trainer.checkpoint.manifest import Manifest
 from trainer.errors import Damage, UserError
 from trainer.folder import RunFolder
@@ -50,28 +48,3 @@ def pick(run: RunFolder, step: int | None) -> Path:
     if step in bad:
         raise Damage(bad[step])
     raise UserError(f"{run.path} has no checkpoint of step {step}. It has: {', '.join(map(str, good))}.")
-
-
-def to_branch_from(path: Path) -> Path:
-    try:
-        if RunFolder(path).exists():
-            path = pick(RunFolder(path), None)
-        if problems := wrong_sizes(path, manifest.read(path)):
-            raise Damage(problems[0])
-    except Damage as damage:
-        raise UserError(
-            f"run.init_from={path} is not a good checkpoint ({damage}). "
-            "Give a run folder, or one of the folders under its checkpoints/."
-        ) from None
-    return path
-
-
-def pin(checkpoint: Path, target: Path) -> None:
-    """Links the files, so that the parent run may prune them while this one waits in the queue."""
-    shutil.rmtree(target, ignore_errors=True)
-    target.mkdir()
-    for name in (manifest.NAME, *(file.name for file in manifest.read(checkpoint).files)):
-        try:
-            os.link(checkpoint / name, target / name)
-        except OSError:  # another file system, or another user's files
-            os.symlink(checkpoint / name, target / name)

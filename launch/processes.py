@@ -58,6 +58,12 @@ def in_child(function: Callable[..., T], *args: Any) -> T:
         return child.submit(function, *args).result()
 
 
+def cores() -> int:
+    """Those that this process may use. Not every site's SLURM binds a task to its own."""
+    bound = len(os.sched_getaffinity(0))
+    return min(bound, int(os.environ.get("SLURM_CPUS_PER_TASK", bound)))
+
+
 def follow_spawner() -> None:
     if parent := os.environ.pop(_PARENT, None):
         die_with(int(parent))

@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from launch import checks, exclusions, layouts, optimizer, pretrained, processes
+from launch import exclusions, layouts, optimizer, pretrained, processes, refusals
 from launch.data import prepare
 from launch.node import health
 from trainer.config import Config
@@ -27,7 +27,7 @@ def resolve(config: Config, reread_data: bool = True) -> Config:
         data, val = processes.in_child(prepare.ensure, config)  # transformers imports torch, and this process may stay
     config = replace(config, resolved=replace(config.resolved, cache_dir=str(cache), data=data, val_data=val))
     config = replace(config, train=replace(config.train, global_batch=config.train.global_batch or _batch(config)))
-    checks.enough_data(config)
+    refusals.enough_data(config)
 
     model, vocab = config.model, tokens.Tokens(samples.folders(config)[0]).vocab_size
     if (model.vocab_size or vocab) < vocab:
@@ -51,10 +51,10 @@ def resolve(config: Config, reread_data: bool = True) -> Config:
 
 def without_data(config: Config) -> Config:
     config = absolute(pretrained.describe(config))
-    checks.sizes(config)
-    checks.adapter(config)
+    refusals.sizes(config)
+    refusals.adapter(config)
     optimizer.check(config)
-    checks.job(config.launcher)
+    refusals.job(config.launcher)
     listed = config.launcher.exclusions or (None if config.launcher.kind == "local" else str(exclusions.default_file()))
     for program in config.recovery.on_event[:1]:
         if not shutil.which(program):

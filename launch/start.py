@@ -9,12 +9,25 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launch import checkpoints, checks, code, compose, identity, jobs, journal, layouts, local, optimizer, slurm
+from launch import (
+    branch,
+    checkpoints,
+    code,
+    compose,
+    identity,
+    jobs,
+    journal,
+    layouts,
+    local,
+    optimizer,
+    refusals,
+    slurm,
+)
 from launch.display import Display
 from launch.plan import warning
 from launch.resolve import resolve
 from trainer import files
-from trainer.checkpoint import manifest, reader, shared
+from trainer.checkpoint import reader, shared
 from trainer.config import Config
 from trainer.data import samples
 from trainer.errors import UserError
@@ -104,11 +117,8 @@ def _plan_run(config: Config, member: str | None) -> Launch:
             raise UserError(f"run.dir={folder.path} is neither empty nor a run. Name a new folder.")
     optimizer.try_out(config)
     if chosen_batch:
-        checks.even_batch(config)
-    parent = checkpoints.to_branch_from(Path(config.run.init_from)) if config.run.init_from else None
-    if parent:
-        checks.same_model(config, parent, manifest.read(parent))
-    return _planned(folder, config, {}, parent)
+        refusals.even_batch(config)
+    return _planned(folder, config, {}, branch.parent_of(config))
 
 
 def _pinned(config: Config, member: str | None) -> Config:
@@ -130,7 +140,7 @@ def _planned(
         _say(f"Warning: {text}")
     if not config.launcher.dry_run and not (folder.exists() and _finished(folder, config, thorough=False)):
         held = sum(path.stat().st_size for path in folder.checkpoints.glob("step-*/*"))
-        if text := checks.space(config, folder.path, held):
+        if text := refusals.space(config, folder.path, held):
             _say(f"Warning: {text}")
     return Launch(folder, config, changes, parent, update_code)
 
@@ -194,7 +204,7 @@ def _freeze(launch: Launch) -> None:
         shutil.rmtree(folder.tokenizer, ignore_errors=True)
         shutil.copytree(samples.tokenizer_folder(config), folder.tokenizer)
     if launch.parent:
-        checkpoints.pin(launch.parent, folder.init)
+        branch.pin(launch.parent, folder.init)
     if launch.changes:
         note("config_changed", f"Changed on record:\n{identity.show(launch.changes)}", changes=launch.changes)
     folder.freeze(config)

@@ -258,6 +258,10 @@ class Config:
         return sum(map(math.prod, self.adapter.tensors(self.model).values())) or self.model.parameters
 
     @property
+    def checkpoint_bytes(self) -> int:
+        return 12 * self.trained_parameters  # a weight and two moments, in fp32
+
+    @property
     def flops_per_token(self) -> int:
         """PaLM's count: 6 for each weight of a product, 4 if it is frozen, and attention. Recomputing adds nothing."""
         model = self.model

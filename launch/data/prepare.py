@@ -81,8 +81,7 @@ def _tokenize(job: Preparation, encoder: Tokenizer, config: Config, always_array
 
 def work(job: Preparation, encoder: Tokenizer, numbers: Sequence[int], tick: Callable[[], object] = int) -> None:
     """A process for each core. With fewer parts than cores, the tokenizer's own threads take the rest."""
-    cores = len(os.sched_getaffinity(0))
-    cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
+    cores = processes.cores()
     left = [number for number in numbers if not job.progress(number)["whole"]]
     count = max(1, min(cores, len(left)))
     _inherited[:] = [(job, encoder)]

@@ -6,7 +6,7 @@ import sys
 from dataclasses import astuple, replace
 from pathlib import Path
 
-from launch import checkpoints, checks, exclusions, journal, layouts, slurm, trial, words
+from launch import checkpoints, exclusions, journal, layouts, refusals, slurm, trial, words
 from launch.drill import faults
 from launch.resolve import resolve
 from trainer import files, units
@@ -32,9 +32,9 @@ def main(args: list[str]) -> int:
     slurm.require(config.launcher)
     chosen_batch, config = config.train.global_batch, resolve(config)
     if chosen_batch:
-        checks.even_batch(config)
+        refusals.even_batch(config)
     with trial.home(config, "drill") as home:
-        checks.space(config, home, 0)
+        refusals.space(config, home, 0)
         calm, rough = (trial.prepare(home / name, config) for name in ("undisturbed", "faults"))
         for run in (calm, rough):  # they avoid the nodes that the real run would
             with exclusions.editing(exclusions.file_of(run, run.config())) as entries:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from launch import checks
 from launch.leader.nodes import ANSWER_SECONDS, Nodes
 from trainer import files
 from trainer.config import Config
@@ -102,7 +101,7 @@ def _compute(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str])
 
 
 def _storage(config: Config, nodes: Nodes, names: Sequence[str]) -> Iterator[Finding]:
-    whole = checks.CHECKPOINT_BYTES_PER_PARAMETER * config.model.parameters
+    whole = config.checkpoint_bytes
     share = whole // config.launcher.nodes
     needs = {
         "memory": 2 * share,

@@ -1,11 +1,11 @@
 """What this node is: its name, address, cores and GPUs."""
 
-import os
 import socket
 from dataclasses import dataclass
 
 import psutil
 
+from launch import processes
 from trainer.config import Config
 from trainer.errors import UserError, suggest
 
@@ -34,9 +34,7 @@ class Node:
         return socket.create_server((self.bind, 0), backlog=socket.SOMAXCONN)
 
     def threads(self, workers: int) -> int:
-        cores = len(os.sched_getaffinity(0))
-        cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
-        return max(1, cores // (workers * self.neighbours))
+        return max(1, processes.cores() // (workers * self.neighbours))
 
     def first_gpu(self, workers: int) -> int:
         return self.index * workers if self.local else 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from launch.checks import CHECKPOINT_BYTES_PER_PARAMETER
 from launch.plan import overrides
 from launch.plan.search import Outcome
 from launch.plan.work import Work
@@ -59,7 +58,7 @@ def warnings(work: Work, chosen: Outcome) -> list[str]:
         found.append(f"Goodput is low. Try {_MORE_GOODPUT}.")
     if chosen.batch % 2 and chosen.batch == work.config.train.global_batch > 1:
         found.append(f"train.global_batch={chosen.batch} divides among few layouts. Try a multiple of 8.")
-    if (held := (SLOTS * CHECKPOINT_BYTES_PER_PARAMETER * work.trained + work.offloaded) / chosen.nodes) > work.host:
+    if (held := (SLOTS * work.checkpoint_bytes + work.offloaded) / chosen.nodes) > work.host:
         found.append(
             f"With all tiers a host needs {show_size(held)}, and has {show_size(work.host)}. "
             "The run would take fewer snapshots than this plan counts on."

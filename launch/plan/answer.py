@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from launch import checks, journal, layouts, pretrained
+from launch import journal, layouts, pretrained, refusals
 from launch.plan import advice, bill, hardware, overrides
 from launch.plan.search import Outcome, Search
 from launch.plan.speed import Speed
@@ -105,8 +105,8 @@ def _completed(config: Config, named: set[str]) -> tuple[Config, dict[str, Any]]
         fewest_procs(config) if cpu else launcher.gpus or config.hardware.gpus_per_node
     )
     config = replace(config, resolved=replace(config.resolved, procs_per_node=per_node))
-    checks.sizes(replace(config, train=replace(config.train, micro_batch=None)))
-    checks.adapter(config)
+    refusals.sizes(replace(config, train=replace(config.train, micro_batch=None)))
+    refusals.adapter(config)
     if config.plan.node_share + config.plan.job_share > 1:
         raise UserError("plan.node_share and plan.job_share are shares of all failures. Together they must not pass 1.")
     if config.precision.kind == "fp8" and not config.hardware.fp8_tflops:
@@ -122,7 +122,7 @@ def _as_configured(config: Config, search: Search, fixed: dict[str, Any]) -> Out
     if "batch" not in fixed:
         config = replace(config, train=replace(config.train, global_batch=Layout.of(config).batch))
     else:
-        checks.even_batch(config)
+        refusals.even_batch(config)
     return search.judge(Layout.of(config), config.train.global_batch)
 
 

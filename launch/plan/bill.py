@@ -1,6 +1,5 @@
 """What a run takes beside GPUs: storage, host memory, energy and money."""
 
-from launch.checks import CHECKPOINT_BYTES_PER_PARAMETER
 from launch.plan.failures import DAY
 from launch.plan.search import Outcome
 from launch.plan.work import Work
@@ -12,7 +11,7 @@ _HOURS_PER_YEAR = 8766
 
 def storage(work: Work, outcome: Outcome, tokens: int) -> Message:
     """In bytes."""
-    one, every, nodes = CHECKPOINT_BYTES_PER_PARAMETER * work.trained, outcome.upkeep.every, outcome.nodes
+    one, every, nodes = work.checkpoint_bytes, outcome.upkeep.every, outcome.nodes
     on_disk, shared = one / nodes * min(2, nodes), work.config.checkpoint.shared
     milestones = tokens // (outcome.batch * work.seq_len * shared.keep_every) if shared.keep_every else 0
     saves = DAY / every["shared"] + DAY / outcome.upkeep.job_seconds + milestones / outcome.days

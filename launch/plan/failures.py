@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from launch.checks import CHECKPOINT_BYTES_PER_PARAMETER
 from launch.plan.work import Work
 from trainer import units
 from trainer.checkpoint import cadence
@@ -24,7 +23,7 @@ class Upkeep(NamedTuple):
 
 def of(work: Work, nodes: int, step: float, spares: int | None) -> Upkeep:
     """`step` is in seconds. Without `spares`, as many as are advised."""
-    config, plan, size = work.config, work.config.plan, CHECKPOINT_BYTES_PER_PARAMETER * work.trained
+    config, plan, size = work.config, work.config.plan, work.checkpoint_bytes
     rate, limit = nodes * work.per_node / plan.gpu_days_per_failure / DAY, units.seconds(config.launcher.time)
     losing, ending = rate * plan.node_share, rate * plan.job_share
     advised = next(

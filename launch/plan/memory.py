@@ -30,8 +30,9 @@ def _stage(work: Work, layout: Layout, stage: Stage) -> Memory:
     weights = 4 * on_device + (in_use / shards if work.frozen or zero3 else 0)
 
     reducing = (size + 4) * work.block_trained / tp * (not plain)  # a block's gradient, and its fp32 copy to reduce
-    if plain:  # autocast keeps its copies for the backward pass
-        gathered = 2 * trained * (size == 2 and layout.recompute == "none")
+    if plain:  # the backward pass needs autocast's copies, or in fp32 that of attention's joined weights
+        joined = stage.layers * work.dim * (work.q + 2 * work.kv) * (not work.frozen)
+        gathered = (2 * trained if size == 2 else 4 * joined) * (layout.recompute == "none")
     elif layout.pp > 1:  # it gathers once a step, and sums its passes before it reduces
         gathered = in_use + 4 * trained
     else:
@@ -60,7 +61,7 @@ def _block(work: Work, layout: Layout) -> tuple[float, float]:
     stream = dim * (4 if casts else size)
     norms = 2 * (4 * dim * (2 - work.frozen) if work.cpu and not (gpt or work.compiled) else stream)
     inner = (2 if gpt else 3 if work.compiled else 4) * work.ffn + 2 * (work.q + work.kv)
-    inputs = size * dim * (5 - gpt if casts and not work.compiled else 2)  # whole on each rank of a tensor group
+    inputs = size * dim * (3 - gpt if casts and not work.compiled else 2)  # whole on each rank of a tensor group
     dropped = (size + 1) * sum(layer.inputs for layer in work.adapted) * bool(work.config.adapter.dropout)
     whole, slopes = (norms + size * inner) / tp + inputs + dropped, 2 * size * work.ffn / tp
     if layout.recompute == "none":

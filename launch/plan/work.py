@@ -73,6 +73,7 @@ class Work:
         self.block_fp8 = sum(layer.inputs * layer.outputs for layer in in_fp8)
         self.fp8_widths = sum(layer.inputs + layer.outputs for layer in in_fp8)
         frozen = model.n_layers * (self.block_bytes - self.size * self.block) + self.size * model.parameters
+        self.checkpoint_bytes = config.checkpoint_bytes
         self.state_bytes = 16 * self.trained + frozen * self.frozen
         self.offloaded = 16 * self.trained * config.parallel.offload_optimizer  # to all hosts together
         self.host = units.size(config.launcher.mem or "0") or config.hardware.host_gib * 2**30

@@ -1,20 +1,14 @@
 """What is refused before anything is queued."""
 
-import json
 import shutil
 from importlib import metadata
 from pathlib import Path
 
 from launch import layouts
-from trainer import files
-from trainer.checkpoint.manifest import Manifest
-from trainer.config import Adapter, Config, Launcher, result_settings
+from trainer.config import Adapter, Config, Launcher
 from trainer.data import samples
 from trainer.errors import UserError
-from trainer.folder import RunFolder
 from trainer.units import seconds, show_size
-
-CHECKPOINT_BYTES_PER_PARAMETER = 12  # a weight and two moments, in fp32
 
 
 def sizes(config: Config) -> None:
@@ -59,13 +53,13 @@ def adapter(config: Config) -> None:
     if given.kind == "qlora" and config.parallel.kind == "zero3":
         raise UserError("DeepSpeed cannot shard 4-bit weights. Try parallel=fsdp, or adapter=lora.")
     sharded = config.parallel.kind != "ddp" or config.parallel.pp > 1
-    if given.kind == "qlora" and sharded and not config.launcher.python and not shards_bytes():
+    if given.kind == "qlora" and sharded and not config.launcher.python and not _shards_bytes():
         raise UserError("FSDP shards 4-bit weights only from torch 2.13. Upgrade, or try parallel=ddp or adapter=lora.")
     if given.kind == "qlora" and (odd := [layer.inputs for layer in model.linears.values() if layer.inputs % 64]):
         raise UserError(f"NF4 takes widths in multiples of 64, and this model has {odd[0]}. Try adapter=lora.")
 
 
-def shards_bytes() -> bool:
+def _shards_bytes() -> bool:
     return tuple(map(int, metadata.version("torch").split(".")[:2])) >= (2, 13)
 
 
@@ -110,36 +104,9 @@ def enough_data(config: Config) -> None:
         raise UserError("eval.target_loss needs held-out data. Raise data.val_fraction, or set data.val_path.")
 
 
-def same_model(config: Config, checkpoint: Path, parent: Manifest) -> None:
-    ours = samples.tokenizer_folder(config) / "tokenizer.json"
-    if (run := RunFolder(checkpoint.parent.parent)).exists():
-        theirs = run.config().data.tokenizer
-        if theirs != config.data.tokenizer and _vocabulary(run.tokenizer / ours.name) != _vocabulary(ours):
-            raise UserError(f"run.init_from was trained with another tokenizer. Set data.tokenizer={theirs}")
-    settings = result_settings(Config()) | parent.settings
-    custom = [
-        {k: v for k, v in s.items() if k.startswith("optim.custom.")} for s in (settings, result_settings(config))
-    ]
-    if config.run.init_optimizer and custom[0] != custom[1]:
-        raise UserError("run.init_from was trained with another optimizer. Add run.init_optimizer=false.")
-    differences = [
-        f"{key}={json.dumps(settings[key])}"
-        for key, value in result_settings(config).items()
-        if key.startswith(("model.", "adapter.")) and key != "adapter.dropout" and settings[key] != value
-    ]
-    if differences:
-        raise UserError(
-            f"run.init_from holds a model of another shape. Give its own data.tokenizer, and {' '.join(differences)}"
-        )
-
-
-def _vocabulary(tokenizer: Path) -> object:
-    return files.read_json(tokenizer).get("model", {}).get("vocab")
-
-
 def space(config: Config, folder: Path, held: int) -> str | None:
     """Refuses a disk that cannot take a checkpoint beside the last one. Returns a warning if it will fill later."""
-    one, keep = CHECKPOINT_BYTES_PER_PARAMETER * config.trained_parameters, config.checkpoint.shared
+    one, keep = config.checkpoint_bytes, config.checkpoint.shared
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     count = keep.keep + 1 + (config.steps // keep.keep_every if keep.keep_every else 0)
     said = f"{folder} has {show_size(free)} free, and a checkpoint takes {show_size(one)}"
