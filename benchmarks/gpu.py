@@ -28,7 +28,8 @@ def fp8() -> bool:
 
 
 def saves() -> bool:
-    default, none = _beside_ours({"no saves": partial(ours, *NO_SAVES)})
+    """The steps are enough for the shared tier to come round."""
+    (default,), (none,) = in_turn({"bf16": ours, "no saves": partial(ours, *NO_SAVES)}, 1, TOKENS, 150).values()
     return report("share of our speed that the default checkpoints take", 1 - default / none, 0.01)
 
 

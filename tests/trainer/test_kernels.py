@@ -10,11 +10,12 @@ from trainer.kernels import Kernels
 from trainer.parallel.world import World
 
 
-def hits_on_a_new_node(run):
+def hits(run):
+    """Of a new worker."""
     torch._dynamo.reset()
     counters.clear()
     others = set(threading.enumerate())
-    with fresh_cache(), torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
+    with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
         kernels = Kernels(Config(train=Train(compile=True)), run, World(0, 1, torch.device("cpu")))
         assert torch.equal(torch.compile(lambda x: x @ x)(torch.eye(3)), torch.eye(3))
         kernels.keep()
@@ -24,9 +25,12 @@ def hits_on_a_new_node(run):
     return counters["inductor"]["fxgraph_cache_hit"]
 
 
-def test_a_new_node_does_not_compile_again_and_a_damaged_cache_is_replaced(tmp_path):
+def test_a_new_node_does_not_compile_again_and_a_damaged_file_is_replaced(tmp_path):
     run = RunFolder(tmp_path)
-    assert [hits_on_a_new_node(run), hits_on_a_new_node(run)] == [0, 1]
-    (file,) = run.compiled.iterdir()
-    file.write_bytes(file.read_bytes()[:100])
-    assert [hits_on_a_new_node(run), hits_on_a_new_node(run)] == [0, 1]
+    with fresh_cache():
+        assert hits(run) == 0
+        (file,) = run.compiled.iterdir()
+        file.write_bytes(file.read_bytes()[:100])
+        assert hits(run) == 1  # from the node's own cache
+    with fresh_cache():
+        assert hits(run) == 1

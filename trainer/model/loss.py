@@ -78,7 +78,7 @@ class _ChunkedLoss(torch.autograd.Function):
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if a.dtype == total.dtype:
         total.addmm_(a, b)
-    elif a.is_cuda and torch.version.cuda:  # cuBLAS adds a BF16 product to fp32 without writing it out
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    elif a.is_cuda and torch.version.cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)  # the BF16 product is never written out
     else:
         total += a @ b

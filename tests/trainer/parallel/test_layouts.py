@@ -48,6 +48,12 @@ def test_compiled_blocks_take_the_same_steps(layout):
     torch.testing.assert_close(ours, alone("model.n_layers=2", steps=3), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("layout", ["parallel=ddp", "parallel=fsdp"])
+def test_compiled_bf16_tracks_fp32(layout):
+    ours = train(f"{layout} precision=bf16 train.compile=true model.n_layers=2", 2, steps=3, prepare=trace_only)
+    torch.testing.assert_close(ours[0], alone("model.n_layers=2", steps=3)[0], rtol=0.02, atol=0)
+
+
 def _saved_bytes(world, configs):
     found = []
     for config in configs:
