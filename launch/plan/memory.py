@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from launch.plan.work import Layout, Stage, Work
-from trainer.model.shape import loss_rows
+from trainer.model.shape import attends_in_fp32, loss_rows
 
 
 class Memory(NamedTuple):
@@ -59,8 +59,10 @@ def _block(work: Work, layout: Layout) -> tuple[float, float]:
     size, dim, tp, gpt = work.size, work.dim, layout.tp, work.model.gpt
     casts = work.autocasts(layout) and size == 2 and not work.frozen
     stream = dim * (4 if casts else size)
-    norms = 2 * (4 * dim * (2 - work.frozen) if work.cpu and not (gpt or work.compiled) else stream)
+    norms = 2 * (4 * dim * (1 + (tp > 1)) if work.cpu and not (gpt or work.compiled) else stream)
     inner = (2 if gpt else 3 if work.compiled else 4) * work.ffn + 2 * (work.q + work.kv)
+    if size == 2 and attends_in_fp32(work.seq_len, work.cpu):
+        inner += 3 * work.q + 2 * work.kv  # all of attention at twice the size, and its output in BF16 too
     inputs = size * dim * (3 - gpt if casts and not work.compiled else 2)  # whole on each rank of a tensor group
     dropped = (size + 1) * sum(layer.inputs for layer in work.adapted) * bool(work.config.adapter.dropout)
     whole, slopes = (norms + size * inner) / tp + inputs + dropped, 2 * size * work.ffn / tp

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.model.shape import attends_in_fp32
+
 
 @dataclass(frozen=True)
 class Lengths:
@@ -39,6 +41,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, isolation: Any) -> Tensor:
     if isinstance(isolation, Lengths):
         samples = zip(*(t.flatten(0, 1)[None].split(isolation.of_samples, 1) for t in (q, k, v)), strict=True)
         return torch.cat([attend(a, b, c, None) for a, b, c in samples], 1).view(q.shape)
+    if v.dtype != torch.float32 and attends_in_fp32(q.shape[1], q.is_cpu):
+        with torch.autocast("cpu", enabled=False):
+            return attend(q.float(), k.float(), v.float(), isolation).type_as(v)
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     grouped = q.shape[1] != k.shape[1]
     if isolation is None or isinstance(isolation, Tensor):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer.model import attention, lora
 from trainer.model.loss import chunked_loss
+from trainer.model.norm import RMSNorm
 from trainer.model.shape import Model
 
 
@@ -48,7 +49,7 @@ def _project(layer: nn.Module, x: Tensor, context: Context) -> Tensor:
 
 
 def _norm(shape: Model) -> nn.Module:
-    return (nn.LayerNorm if shape.gpt else nn.RMSNorm)(shape.dim, shape.norm_eps)
+    return (nn.LayerNorm if shape.gpt else RMSNorm)(shape.dim, shape.norm_eps)
 
 
 def _table(rows: int, dim: int) -> nn.Embedding:
@@ -60,7 +61,7 @@ class Attention(nn.Module):
         super().__init__()
         self.head_dim = shape.head_dim
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (_linear(shape, f"{x}_proj") for x in "qkvo")
-        self.q_norm, self.k_norm = (nn.RMSNorm(self.head_dim, shape.norm_eps) if shape.qk_norm else None for _ in "qk")
+        self.q_norm, self.k_norm = (RMSNorm(self.head_dim, shape.norm_eps) if shape.qk_norm else None for _ in "qk")
         self.fused = False  # one product for the three: only for plain layers whose weights are at hand
 
     def forward(self, x: Tensor, context: Context) -> Tensor:

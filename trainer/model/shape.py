@@ -15,6 +15,11 @@ def loss_rows(vocab: int, cpu: bool) -> int:
     return max(1, 2 ** (22 if cpu else 28) // vocab // 128) * 128
 
 
+def attends_in_fp32(length: int, cpu: bool) -> bool:
+    """On short sequences, a CPU's BF16 attention takes up to twice as long."""
+    return cpu and length < 512
+
+
 class Linear(NamedTuple):
     inputs: int
     outputs: int

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from launch import compose
 from tests.trainer.checkpoint.states import by_rows
-from trainer.model import init, loss
+from trainer.model import attention, init, loss, norm
 from trainer.model.decoder import Decoder
 
 PUBLISHED = {  # the totals on each model's page at the Hugging Face hub, less its stored buffers
@@ -47,6 +47,25 @@ def test_the_chunked_loss_is_the_plain_one_without_its_logits(monkeypatch):
     plain = F.cross_entropy(inputs[0] @ inputs[1].T, targets, reduction="sum") / 7
     torch.testing.assert_close((ours, gradients), (plain, torch.autograd.grad(plain, inputs)))
     assert largest.values <= 1000 * 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_norm_is_that_of_torch(dtype):
+    torch.manual_seed(0)
+    layer, x = norm.RMSNorm(16, 1e-5, dtype=dtype), torch.randn(3, 5, 16, dtype=dtype)
+    x[0, 0], x[0, 1] = 0, x[0, 1] / 1000
+    layer.weight.data.normal_()
+    inputs, slope = (x.requires_grad_(), layer.weight), torch.randn_like(x)
+    outputs = layer(x), F.rms_norm(x, (16,), layer.weight, 1e-5)
+    torch.testing.assert_close(*((out, torch.autograd.grad(out, inputs, slope)) for out in outputs))
+
+
+def test_short_attention_on_a_cpu_is_rounded_only_at_its_end():
+    torch.manual_seed(0)
+    qkv = torch.randn(3, 2, 40, 4, 8).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = attention.attend(*qkv, None)
+    assert torch.equal(mixed, attention.attend(*qkv.float(), None).bfloat16())
 
 
 def test_initial_weights_depend_on_the_seed_and_not_the_layout(monkeypatch):

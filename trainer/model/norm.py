@@ -1,0 +1,31 @@
+"""RMSNorm. torch fuses it on a GPU; on a CPU its own takes twice as long as this, and keeps twice as much."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or torch.compiler.is_compiling() or type(x) is not Tensor:
+            return super().forward(x)
+        out: Tensor = _Normalize.apply(x.float(), self.weight, self.eps)  # type: ignore[no-untyped-call]
+        return out.type_as(x)
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
+        unit = x * scale
+        ctx.save_for_backward(unit, scale, weight)
+        return torch.mul(unit, weight)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        unit, scale, weight = ctx.saved_tensors
+        products = slope * unit
+        along = (products @ weight.float())[..., None] / unit.shape[-1]
+        x_slope = (slope * weight).addcmul_(unit, along, value=-1).mul_(scale)
+        return x_slope, products.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None
