@@ -126,6 +126,10 @@ def _warn_of_shadowed_files(folder: Path) -> None:
 def _explained() -> Iterator[None]:
     try:
         yield
+    except SystemExit as error:  # 2: Hydra has printed its usage
+        if error.code != 2:
+            raise
+        raise UserError("Settings are KEY=VALUE, such as train.steps=10 or launcher.dry_run=true.") from None
     except OverrideParseException as error:
         key, equals, value = error.override.partition("=")
         remedy = f"If the value is plain text, quote it: \"{key}='{value}'\"" if equals else "Write it as KEY=VALUE."

@@ -110,6 +110,8 @@ def _batch(config: Config) -> int:
 def _steps(config: Config) -> int:
     train = config.train
     if train.tokens:
+        if (passes := train.tokens / (len(samples.split(config)[0]) * config.data.seq_len)) >= 2:
+            print(f"Note: train.tokens={train.tokens} is {passes:,.1f} times the data.", file=sys.stderr)
         return -(-train.tokens // (train.global_batch * config.data.seq_len))
     if epochs := train.epochs or (config.model.source and not train.steps and 1):
         return math.ceil(epochs * len(samples.split(config)[0]) / train.global_batch)

@@ -35,6 +35,7 @@ from trainer.folder import RunFolder
 
 _RESUMABLE_LITTER = {"run.json", "secret", "checkpoints", "jobs", "attempts", "logs", "code", "tokenizer", "init"}
 _DATA_KEYS = tuple(f"data.{key}" for key in ("path", "val_path", "tokenizer", "seq_len", "columns", "chat_template"))
+_MOST_ROWS_FOR_BYTES = 1024  # beyond any padding
 _FIXED_KEYS = (
     "model.",
     "run.init_",
@@ -118,6 +119,8 @@ def _plan_run(config: Config, member: str | None) -> Launch:
     optimizer.try_out(config)
     if chosen_batch:
         refusals.even_batch(config)
+    if config.data.tokenizer == "bytes" and config.model.vocab > _MOST_ROWS_FOR_BYTES:
+        _say(f"Warning: the model has {config.model.vocab:,} tokens, and data.tokenizer=bytes uses 257. Give another.")
     return _planned(folder, config, {}, branch.parent_of(config))
 
 

@@ -20,8 +20,12 @@ from trainer.folder import RunFolder
 def one_config(args: list[str]) -> Config | None:
     """None if a flag such as --help has done the work."""
     configs = [config for config, _ in compose.compose(args)]
-    if len(configs) > 1 or any(config.launcher.kind == "manual" or config.launcher.dry_run for config in configs):
-        raise UserError("This takes one config, with launcher=local or launcher=slurm, and no launcher.dry_run.")
+    if len(configs) > 1:
+        raise UserError("This takes one config, and not a sweep.")
+    if any(config.launcher.kind == "manual" for config in configs):
+        raise UserError("This starts its own job, so it needs launcher=local or launcher=slurm.")
+    if any(config.launcher.dry_run for config in configs):
+        raise UserError("launcher.dry_run is only for `keepstep run`. Leave it out.")
     return configs[0] if configs else None
 
 

@@ -246,3 +246,16 @@ def test_a_recipe_is_whole_but_for_its_data_and_says_whether_it_has_run(call, re
 def test_a_shrunk_drill_keeps_each_dimension_of_the_layout(overrides, degrees):
     config = resolve.without_data(drill._shrunk(compose.compose(overrides.split())[0][0]))
     assert Degrees.of(config) == Degrees(*degrees)
+
+
+def test_a_newcomers_slips_are_named(call):
+    assert "KEY=VALUE" in call("run", "--dry-run", code=2)
+    assert "is not a folder" in call("run", *MANUAL, "data.tokenizer=./missing", code=2)
+    assert "not a sweep" in call("check", "-m", "run.seed=1,2", code=2)
+    assert "needs launcher=local" in call("check", "launcher=manual", code=2)
+    assert "only for `keepstep run`" in call("check", "launcher=slurm", "launcher.dry_run=true", code=2)
+    hints = "data.tokenizer=bytes uses 257", "times the data"
+    printed = call("run", *MANUAL, "model.vocab_size=2000", "train.steps=null", "train.tokens=1e9")
+    assert all(hint in printed for hint in hints)
+    printed = call("run", *MANUAL, "model.vocab_size=320", "train.steps=null", "train.tokens=1000")
+    assert not any(hint in printed for hint in hints)

@@ -81,6 +81,8 @@ class Bytes:
 
 class Pretrained:
     def __init__(self, name: str, template: str | None = None) -> None:
+        if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
+            raise UserError(f"data.tokenizer={name} is not a folder.")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         from transformers import AutoTokenizer
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or torch.compiler.is_compiling() or type(x) is not Tensor:
+        if x.is_cuda or torch.compiler.is_compiling() or type(x) is not Tensor:  # a DTensor needs torch's rules
             return super().forward(x)
         out: Tensor = _Normalize.apply(x.float(), self.weight, self.eps)  # type: ignore[no-untyped-call]
         return out.type_as(x)
@@ -24,8 +24,10 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        """The length of x has no effect, so its gradient is the output's without the part along x."""
         unit, scale, weight = ctx.saved_tensors
         products = slope * unit
-        along = (products @ weight.float())[..., None] / unit.shape[-1]
+        with torch.autocast("cpu", enabled=False):
+            along = (products @ weight.float())[..., None] / unit.shape[-1]
         x_slope = (slope * weight).addcmul_(unit, along, value=-1).mul_(scale)
         return x_slope, products.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None

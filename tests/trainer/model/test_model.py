@@ -49,23 +49,27 @@ def test_the_chunked_loss_is_the_plain_one_without_its_logits(monkeypatch):
     assert largest.values <= 1000 * 8
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_norm_is_that_of_torch(dtype):
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize(("dtype", "weights"), [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, None)])
+def test_the_norm_is_that_of_torch(dtype, weights):
     torch.manual_seed(0)
-    layer, x = norm.RMSNorm(16, 1e-5, dtype=dtype), torch.randn(3, 5, 16, dtype=dtype)
+    layer, x = norm.RMSNorm(16, 1e-5, dtype=weights), torch.randn(3, 5, 16, dtype=dtype)
     x[0, 0], x[0, 1] = 0, x[0, 1] / 1000
     layer.weight.data.normal_()
     inputs, slope = (x.requires_grad_(), layer.weight), torch.randn_like(x)
     outputs = layer(x), F.rms_norm(x, (16,), layer.weight, 1e-5)
-    torch.testing.assert_close(*((out, torch.autograd.grad(out, inputs, slope)) for out in outputs))
-
-
-def test_short_attention_on_a_cpu_is_rounded_only_at_its_end():
-    torch.manual_seed(0)
-    qkv = torch.randn(3, 2, 40, 4, 8).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
-        mixed = attention.attend(*qkv, None)
-    assert torch.equal(mixed, attention.attend(*qkv.float(), None).bfloat16())
+        torch.testing.assert_close(*((out, torch.autograd.grad(out, inputs, slope)) for out in outputs))
+
+
+@pytest.mark.parametrize("isolation", [None, attention.Lengths([10, 30, 40])])
+def test_short_attention_on_a_cpu_is_rounded_only_at_its_end(isolation):
+    torch.manual_seed(0)
+    qkv = torch.randn(3, 2, 40, 4, 8).bfloat16().requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = attention.attend(*qkv, isolation)
+    outputs, slope = (mixed, attention.attend(*qkv.float(), isolation).bfloat16()), torch.randn_like(mixed)
+    torch.testing.assert_close(*((out, torch.autograd.grad(out, qkv, slope)) for out in outputs), rtol=0, atol=0)
 
 
 def test_initial_weights_depend_on_the_seed_and_not_the_layout(monkeypatch):
