@@ -58,7 +58,7 @@ def killed() -> bool:
     with ours() as run:
         undisturbed = (before + TOKENS / run.pace(15)) / 2
     peers = {}
-    for every in (1, 2, 4):
+    for every in (1, 2, 4, 8):
         with theirs(f"--save-every={every}") as run:
             peers[every] = _under_kills(run)
     print(
