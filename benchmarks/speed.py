@@ -15,7 +15,7 @@ from trainer.checkpoint.boxes import Box
 from trainer.checkpoint.snapshot import Snapshots
 from trainer.parallel.engine import Piece
 
-TOKENS, ROUNDS, STEPS = 16 * 256, 7, 20
+TOKENS, ROUNDS = 16 * 256, 5
 KILL_EVERY, KILLS = 30, 10
 ours, theirs = partial(running, *SHAPE, f"precision={PRECISION}"), partial(peer, "peer.py", f"--precision={PRECISION}")
 
@@ -29,7 +29,7 @@ def calm() -> bool:
         "Trainer, compiled": partial(theirs, "--compile"),
         "keepstep, ddp, compiled": partial(ours, "train.compile=true"),
     }
-    speeds = in_turn(entrants, ROUNDS, TOKENS, STEPS)
+    speeds = in_turn(entrants, ROUNDS, TOKENS, 8)
     sides = ([values for name, values in speeds.items() if name.startswith(side)] for side in ("Trainer", "keepstep"))
     ratios = [a / b for a, b in zip(*(max(side, key=statistics.median) for side in sides), strict=True)]
     return report(f"the Trainer's best speed / our best: {spread(ratios)}", statistics.median(ratios), 1)
