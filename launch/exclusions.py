@@ -82,9 +82,9 @@ def capped(entries: Mapping[str, Entry], avoid: Sequence[str], pool: Mapping[str
     """The nodes of `pool` to keep a job off. Pure.
 
     People's exclusions always hold. Of the nodes in service, the others take at most half, newest first, and
-    leave the job the nodes that it needs. `avoid` has nodes that have just failed with no blame.
+    leave the job the nodes that it needs. `avoid` has those that have left the last job, blamed or not, in order.
     """
-    newest = [*avoid, *sorted(entries, key=lambda node: -entries[node].since)]
+    newest = [*reversed(avoid), *sorted(entries, key=lambda node: -entries[node].since)]
     chosen = [node for node in entries if entries[node].by_hand and node in pool]
     room = min(sum(pool.values()) - needed, len(pool) // 2) - sum(pool[node] for node in chosen)
     for node in dict.fromkeys(newest):

@@ -20,6 +20,11 @@ def test_the_cap_leaves_the_job_its_nodes():
     assert exclusions.capped(entries, ["e"], pool, needed=6) == ["d", "down"]
 
 
+def test_with_room_for_one_exclusion_the_next_job_avoids_the_node_that_ended_the_last():
+    entries, pool = {"a": entry(1), "b": entry(2)}, dict.fromkeys("abcd", True)
+    assert exclusions.capped(entries, ["a", "b"], pool, needed=3) == ["b"]
+
+
 def test_entries_expire_and_no_writer_loses_anothers(tmp_path):
     def exclude(node):
         with exclusions.editing(tmp_path / "team.json") as entries:
