@@ -34,6 +34,8 @@ def new_run(tmp_path):
     yield make
     for run in runs:
         run.close()
+        if run.folder.events.exists():
+            print(run.folder.events.read_text())  # shown if the test has failed
 
 
 @pytest.fixture(scope="session")

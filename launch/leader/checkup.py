@@ -16,6 +16,7 @@ from trainer.units import show_size
 from trainer.wire import Message
 
 _SLOW = {"cuda": 0.6, "cpu": 0.25}  # of the median node's speed. Cores are often shared, and GPUs are not.
+_PAUSES = (0, 1, 2, 4)  # seconds before each timing of a node that has been slow in all so far
 _FIRST_SECONDS = 1200  # for the first answers, which wait for torch to be imported
 
 Pair = tuple[str, str]
@@ -85,15 +86,31 @@ def bandwidths(
     return best
 
 
+def products(
+    names: Sequence[str], measure: Callable[[Sequence[str]], Mapping[str, Sequence[Message]]]
+) -> tuple[str, list[Finding]]:
+    """The device, and each node's result. A timing lasts milliseconds, so a slow node is timed again, and its best
+    counts. A wrong answer gets no second chance."""
+    speeds, wrong, device, doubted = dict.fromkeys(names, 0.0), dict[str, str](), "cpu", names
+    for pause in _PAUSES:
+        time.sleep(pause)
+        for node, results in measure(doubted).items():
+            speeds[node] = max(speeds[node], min(result.get("flops", 0) for result in results))
+            device = max(device, *(result.get("device", "cpu") for result in results))
+            if causes := [result.get("cause", "a wrong answer") for result in results if not result.get("right")]:
+                wrong[node] = causes[0]
+        median = statistics.median_high(speeds.values()) or 1
+        if not (doubted := [node for node in names if node not in wrong and speeds[node] <= _SLOW[device] * median]):
+            break
+    figures = {node: f"{its / 1e9:,.0f} GFLOP/s, {its / median:.0%} of the median" for node, its in speeds.items()}
+    return device, [
+        Finding(node, "matrix product", node not in wrong and node not in doubted, figure, speeds[node])
+        for node, figure in (figures | wrong).items()
+    ]
+
+
 def _compute(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str]) -> tuple[str, list[Finding]]:
-    results = _task(run, config, nodes, "product", [(node,) for node in names])
-    device, findings = max(result.get("device", "cpu") for node in names for result in results[node]), []
-    speeds = {node: min(result.get("flops", 0) for result in results[node]) for node in names}
-    for node, speed in speeds.items():
-        share = speed / (statistics.median_high(speeds.values()) or 1)
-        wrong = [result.get("cause", "a wrong answer") for result in results[node] if not result.get("right")]
-        figure = wrong[0] if wrong else f"{speed / 1e9:,.0f} GFLOP/s, {share:.0%} of the median"
-        findings.append(Finding(node, "matrix product", not wrong and share > _SLOW[device], figure, speed))
+    device, findings = products(names, lambda some: _task(run, config, nodes, "product", [(node,) for node in some]))
     for node, answer in nodes.poll("gpu_health", dict.fromkeys(names, Message()), ANSWER_SECONDS).items():
         fine = f"{answer['gpus']} GPUs are healthy" if answer["gpus"] else "no GPU in use"
         findings.append(Finding(node, "GPU health", not answer["problems"], "; ".join(answer["problems"]) or fine))

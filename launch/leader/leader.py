@@ -55,6 +55,10 @@ class Leader:
         self._after: int | None = None
         self._lingers = seat.last_leader is not None  # SLURM may keep a job that has lost a node
 
+    def withdraw(self) -> None:
+        """In place of `lead`, where another node has won the term."""
+        self._nodes.close()
+
     def lead(self) -> None:
         end: End | None
         try:

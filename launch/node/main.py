@@ -37,12 +37,12 @@ def main(run: RunFolder, job: int | None, job_id: str | None, name: str | None, 
     try:
         for term in itertools.count(1):
             file, listener = jobs.file(run, job, f"{round_}.{term}.leader"), node.listen()
+            # It answers before the file names it: were storage to stall in between, the others would give it up.
+            leader = Leader(run, config, Seat(job, round_, name, last_leader), listener)
             if files.create(file, json.dumps({"node": name, "address": [node.host, listener.getsockname()[1]]})):
-                leading.append(
-                    background(_lead, Leader(run, config, Seat(job, round_, name, last_leader), listener), file)
-                )
+                leading.append(background(_lead, leader, file))
             else:
-                listener.close()
+                leader.withdraw()
             seat = files.read_json(file)
             with suppress(OSError, KeyError):  # that leader is dead, out of reach, or has stood down
                 state = agent.serve(Channel.connect(seat["address"], run.secret(), config.node_timeout))

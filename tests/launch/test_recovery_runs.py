@@ -133,6 +133,26 @@ def test_a_lost_node_comes_back_from_its_replica_without_shared_storage(new_run,
     assert run.resumes()[1] == (12, "local")
 
 
+def test_a_stall_of_storage_in_the_election_and_a_slow_moment_cost_no_node(new_run):
+    run = new_run("launcher.spares=2", "recovery.node_timeout=5s", "train.steps=2")
+    stall = """
+        def create(path, *args, create=create):
+            won = create(path, *args)
+            __import__("time").sleep(7 * (won and path.name.endswith(".1.leader")))
+            return won
+    """
+    run.patch("trainer/files.py", stall)
+    moment = f"""
+        def product(device, product=product):
+            from trainer import files
+            return product(device) | ({{"flops": 1}} if files.create(files.Path("{run.home}/slow"), "") else {{}})
+    """
+    run.patch("trainer/selftest.py", moment)
+    run.complete()
+    assert run.events("job_started")[0]["text"] == "Job 1 has started on node0, node1, node2."
+    assert (run.home / "slow").exists() and not run.restarts() and not run.events("warning")
+
+
 def test_a_warning_to_one_rank_in_any_phase_moves_the_run_once(new_run, undisturbed):
     """It takes six sets of agents, on a budget of one restart: progress renews it."""
     run = new_run(THREE, "recovery.max_restarts=1", "checkpoint.memory.every=1", "checkpoint.shared.every=never")

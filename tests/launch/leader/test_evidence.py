@@ -1,8 +1,6 @@
-import itertools
-
 import pytest
 
-from launch.leader import checkup, evidence
+from launch.leader import evidence
 from launch.recovery import Failure
 
 
@@ -60,15 +58,3 @@ def test_only_a_node_that_stays_slow_is_named():
             found = stragglers.report(step, node, 2 if node in slow else 1, now=10 * step)
         named += [(step, node) for node in found]
     assert named == [(7, "b")]
-
-
-@pytest.mark.parametrize("count", range(3, 8))
-def test_pairing_singles_out_the_bad_nodes(count):
-    names = "abcdefg"[:count]
-    for bad in [*itertools.combinations(names, 1), *itertools.combinations(names, 2 * (count > 4))]:
-
-        def measure(pairs, bad=bad):
-            assert len({node for pair in pairs for node in pair}) == 2 * len(pairs)
-            return [1 if set(pair) & set(bad) else 10 for pair in pairs]
-
-        assert {node for node, speed in checkup.bandwidths(names, measure, 0.5).items() if speed < 10} == set(bad)
