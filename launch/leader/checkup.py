@@ -147,13 +147,15 @@ def _task(
         world = {"ranks": len(group) * per_node, "first_rank": group.index(node) * per_node}
         nodes.tell(node, "start", task=task, folder=str(run.path), attempt=number, **world)
     results: defaultdict[str, list[Message]] = defaultdict(list)
-    waiting = set(group_of)
+    waiting, samples = set(group_of), []
     deadline = time.monotonic() + (_FIRST_SECONDS if task == "product" else ANSWER_SECONDS)
     while waiting := waiting & nodes.members.copy().keys():
         try:
             message = nodes.inbox.get(timeout=max(0, deadline - time.monotonic()))
         except queue.Empty:
             break
+        if message["kind"] == "sample":
+            samples.append(message)
         if message.get("attempt") != number:
             continue
         node = message["node"]
@@ -168,5 +170,7 @@ def _task(
                 waiting.discard(node)
             if len(waiting) < len(group_of) / 2:
                 deadline = min(deadline, time.monotonic() + ANSWER_SECONDS)
+    for sample in samples:  # for the record, which only an attempt writes. A large job's next come much later.
+        nodes.inbox.put(sample)
     nodes.poll("halt", dict.fromkeys(group_of, Message()), ANSWER_SECONDS)
     return {node: results[node] + [{"cause": "no answer"}] * (per_node - len(results[node])) for node in group_of}

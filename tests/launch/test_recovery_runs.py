@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from launch import journal
 from tests.harness import STEPS, gone, keepstep, wait_for
 
 THREE = "launcher.procs_per_node=3"
@@ -151,6 +152,7 @@ def test_a_stall_of_storage_in_the_election_and_a_slow_moment_cost_no_node(new_r
     run.complete()
     assert run.events("job_started")[0]["text"] == "Job 1 has started on node0, node1, node2."
     assert (run.home / "slow").exists() and not run.restarts() and not run.events("warning")
+    assert {row["node"] for row in journal.tail(run.folder.nodes)} == {"node0", "node1", "node2"}
 
 
 def test_a_warning_to_one_rank_in_any_phase_moves_the_run_once(new_run, undisturbed):
