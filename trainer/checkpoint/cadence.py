@@ -20,8 +20,9 @@ def memory_interval(blocked: float) -> float:
 
 def local_interval(blocked: float, copy: float | None, bytes_per_save: int, bytes_per_day: float) -> float:
     """The copier works a tenth of the time at most, and the disk's wear stays within its budget."""
-    cost = _FIRST_SAVE if copy is None else 10 * copy
-    return max(cost, memory_interval(blocked), _DAY * bytes_per_save / bytes_per_day)
+    if copy is None:
+        return _FIRST_SAVE
+    return max(10 * copy, memory_interval(blocked), _DAY * bytes_per_save / bytes_per_day)
 
 
 def shared_interval(copy: float | None, nodes: int, seconds_run: float, failures: int) -> float:
