@@ -42,7 +42,7 @@ def full(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str], abs
     findings += found
 
     def measure(pairs: Sequence[Pair]) -> list[float]:
-        results = _task(run, config, nodes, "all_reduce", pairs)
+        results = _task(run, config, nodes, "all_reduce", pairs, ANSWER_SECONDS)
         return [
             min(r["bytes_per_s"] * r["right"] if "right" in r else 0 for n in pair for r in results[n])
             for pair in pairs
@@ -87,30 +87,35 @@ def bandwidths(
 
 
 def products(
-    names: Sequence[str], measure: Callable[[Sequence[str]], Mapping[str, Sequence[Message]]]
+    names: Sequence[str], measure: Callable[[Sequence[str], float], Mapping[str, Sequence[Message]]]
 ) -> tuple[str, list[Finding]]:
     """The device, and each node's result. A timing lasts milliseconds, so a slow node is timed again, and its best
-    counts. A wrong answer gets no second chance."""
-    speeds, wrong, device, doubted = dict.fromkeys(names, 0.0), dict[str, str](), "cpu", names
-    for pause in _PAUSES:
-        time.sleep(pause)
-        for node, results in measure(doubted).items():
-            speeds[node] = max(speeds[node], min(result.get("flops", 0) for result in results))
+    counts. A wrong answer gets no second chance. `measure` takes nodes, and the seconds that they have to answer."""
+    timings, wrong, device = {node: list[float]() for node in names}, dict[str, str](), "cpu"
+    slow = names
+    while doubted := [node for node in slow if node not in wrong and len(timings[node]) < len(_PAUSES)]:
+        turn = min(len(timings[node]) for node in doubted)
+        time.sleep(_PAUSES[turn])
+        for node, results in measure(doubted, ANSWER_SECONDS if turn else _FIRST_SECONDS).items():
+            timings[node].append(min(result.get("flops", 0) for result in results))
             device = max(device, *(result.get("device", "cpu") for result in results))
             if causes := [result.get("cause", "a wrong answer") for result in results if not result.get("right")]:
                 wrong[node] = causes[0]
+        speeds = {node: max(its) for node, its in timings.items()}
         median = statistics.median_high(speeds.values()) or 1
-        if not (doubted := [node for node in names if node not in wrong and speeds[node] <= _SLOW[device] * median]):
-            break
+        slow = [node for node in names if speeds[node] <= _SLOW[device] * median]
     figures = {node: f"{its / 1e9:,.0f} GFLOP/s, {its / median:.0%} of the median" for node, its in speeds.items()}
     return device, [
-        Finding(node, "matrix product", node not in wrong and node not in doubted, figure, speeds[node])
+        Finding(node, "matrix product", node not in wrong and node not in slow, figure, speeds[node])
         for node, figure in (figures | wrong).items()
     ]
 
 
 def _compute(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str]) -> tuple[str, list[Finding]]:
-    device, findings = products(names, lambda some: _task(run, config, nodes, "product", [(node,) for node in some]))
+    def measure(some: Sequence[str], seconds: float) -> Mapping[str, list[Message]]:
+        return _task(run, config, nodes, "product", [(node,) for node in some], seconds)
+
+    device, findings = products(names, measure)
     for node, answer in nodes.poll("gpu_health", dict.fromkeys(names, Message()), ANSWER_SECONDS).items():
         fine = f"{answer['gpus']} GPUs are healthy" if answer["gpus"] else "no GPU in use"
         findings.append(Finding(node, "GPU health", not answer["problems"], "; ".join(answer["problems"]) or fine))
@@ -138,7 +143,7 @@ def _storage(config: Config, nodes: Nodes, names: Sequence[str]) -> Iterator[Fin
 
 
 def _task(
-    run: RunFolder, config: Config, nodes: Nodes, task: str, groups: Sequence[Sequence[str]]
+    run: RunFolder, config: Config, nodes: Nodes, task: str, groups: Sequence[Sequence[str]], seconds: float
 ) -> Mapping[str, list[Message]]:
     """Runs the task on each group's workers, as a world of their own. A worker that fails gives a `cause`."""
     per_node, number = config.resolved.procs_per_node, -time.monotonic_ns()  # no attempt has this number
@@ -148,7 +153,7 @@ def _task(
         nodes.tell(node, "start", task=task, folder=str(run.path), attempt=number, **world)
     results: defaultdict[str, list[Message]] = defaultdict(list)
     waiting, samples = set(group_of), []
-    deadline = time.monotonic() + (_FIRST_SECONDS if task == "product" else ANSWER_SECONDS)
+    deadline = time.monotonic() + seconds
     while waiting := waiting & nodes.members.copy().keys():
         try:
             message = nodes.inbox.get(timeout=max(0, deadline - time.monotonic()))

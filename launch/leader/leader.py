@@ -198,6 +198,7 @@ class Leader:
             self._outlets.close(wait=False)
         self._alarms.over = True
         self._nodes.tell_all("end", state="outvoted")
+        self._nodes.admit_only(())  # its own agent may not have joined yet
         if self._alarms.slurm:
             before, deadline = files.read_json(self._run.state), time.monotonic() + 4 * self._config.node_timeout
             while files.read_json(self._run.state) == before:

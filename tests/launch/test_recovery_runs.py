@@ -136,10 +136,10 @@ def test_a_lost_node_comes_back_from_its_replica_without_shared_storage(new_run,
 
 def test_a_stall_of_storage_in_the_election_and_a_slow_moment_cost_no_node(new_run):
     run = new_run("launcher.spares=2", "recovery.node_timeout=5s", "train.steps=2")
-    stall = """
+    stall = f"""
         def create(path, *args, create=create):
-            won = create(path, *args)
-            __import__("time").sleep(7 * (won and path.name.endswith(".1.leader")))
+            if (won := create(path, *args)) and path.suffix == ".leader" and create(Path("{run.home}/stalled"), ""):
+                __import__("time").sleep(7)
             return won
     """
     run.patch("trainer/files.py", stall)
@@ -151,8 +151,33 @@ def test_a_stall_of_storage_in_the_election_and_a_slow_moment_cost_no_node(new_r
     run.patch("trainer/selftest.py", moment)
     run.complete()
     assert run.events("job_started")[0]["text"] == "Job 1 has started on node0, node1, node2."
-    assert (run.home / "slow").exists() and not run.restarts() and not run.events("warning")
+    assert (run.home / "slow").exists() and (run.home / "stalled").exists()
+    assert not run.restarts() and not run.events("warning")
     assert {row["node"] for row in journal.tail(run.folder.nodes)} == {"node0", "node1", "node2"}
+
+
+def test_an_agent_that_is_outvoted_before_it_has_joined_its_own_leader_exits(new_run):
+    run = new_run("launcher.spares=2", "recovery.node_timeout=5s")
+    late = f"""
+        def serve(self, leader, serve=Agent.serve):
+            while os.path.exists(f"{run.home}/late-{{self._node.name}}"):
+                time.sleep(0.05)
+            return serve(self, leader)
+        Agent.serve = serve
+    """
+    run.patch("launch/node/agent.py", late)
+    run.start(until=2)
+    leader, agents = run.leader(), {p.cmdline()[-3]: p for p in psutil.Process(run.process.pid).children()}
+    slow, other = sorted(agents.keys() - {leader})
+    (run.home / f"late-{slow}").touch()
+    for node in (other, leader):
+        agents[node].suspend()
+    for node in (other, leader):
+        agents[node].kill()
+    run.wait(lambda: (seat := next(run.folder.jobs.glob("*.2.leader"), None)) and seat.read_text() == "{}")
+    (run.home / f"late-{slow}").unlink()
+    run.wait(lambda: gone(agents[slow]), 60)
+    assert run.finish().status()["state"] == "finished"
 
 
 def test_a_warning_to_one_rank_in_any_phase_moves_the_run_once(new_run, undisturbed):

@@ -17,23 +17,34 @@ def test_pairing_singles_out_the_bad_nodes(count):
         assert {node for node, speed in checkup.bandwidths(names, measure, 0.5).items() if speed < 10} == set(bad)
 
 
-@pytest.mark.parametrize(
-    ("timings", "passed", "figure"),
-    [
-        ([100], True, "100 GFLOP/s, 100% of the median"),
-        ([10, 20, 10, 90], True, "90 GFLOP/s, 90% of the median"),
-        ([10, 20, 10, 10], False, "20 GFLOP/s, 20% of the median"),
-        ([None], False, "a wrong answer"),
-        ([10, None], False, "a wrong answer"),
-    ],
-)
-def test_a_node_is_slow_only_if_it_is_each_time_and_wrong_if_it_is_once(monkeypatch, timings, passed, figure):
+@pytest.fixture
+def judge(monkeypatch):
+    """Takes each node's GFLOP/s in turn, with None for a wrong answer. All must be asked for."""
     monkeypatch.setattr(checkup.time, "sleep", lambda _: None)
-    left = {"a": [100], "b": timings.copy(), "c": [100]}
 
     def result(speed):
-        return {"right": speed is not None, "device": "cpu", "flops": (speed or 100) * 1e9}
+        return {"right": speed is not None, "device": "cuda", "flops": (speed or 100) * 1e9}
 
-    _, findings = checkup.products("abc", lambda some: {n: [result(100), result(left[n].pop(0))] for n in some})
-    assert [(found.node, found.passed) for found in findings] == [("a", True), ("b", passed), ("c", True)]
-    assert findings[1].figure == figure and not left["b"]
+    def run(**timings):
+        left, waits = {node: its.copy() for node, its in timings.items()}, []
+
+        def measure(some, seconds):
+            waits.append(seconds)
+            return {node: [result(100), result(left[node].pop(0))] for node in some}
+
+        _, findings = checkup.products(list(left), measure)
+        assert not any(left.values()) and all(wait < waits[0] for wait in waits[1:])  # only the first imports torch
+        return {found.node: found.figure for found in findings if not found.passed}
+
+    return run
+
+
+def test_a_node_is_slow_only_if_it_is_each_time_and_wrong_if_it_is_once(judge):
+    assert judge(a=[100], b=[10, 20, 10, 90], c=[100]) == {}
+    assert judge(a=[100], b=[10, 20, 10, 10], c=[100]) == {"b": "20 GFLOP/s, 20% of the median"}
+    assert judge(a=[100], b=[None], c=[100]) == {"b": "a wrong answer"}
+    assert judge(a=[100], b=[10, None], c=[100]) == {"b": "a wrong answer"}
+
+
+def test_a_node_that_a_rising_median_leaves_behind_is_timed_again_too(judge):
+    assert judge(a=[10, 10, 10, 100], b=[50, 90], c=[100]) == {}
