@@ -159,13 +159,14 @@ def test_a_stall_of_storage_in_the_election_and_a_slow_moment_cost_no_node(new_r
 def test_an_agent_that_is_outvoted_before_it_has_joined_its_own_leader_exits(new_run):
     run = new_run("launcher.spares=2", "recovery.node_timeout=5s")
     late = f"""
-        def serve(self, leader, serve=Agent.serve):
-            while os.path.exists(f"{run.home}/late-{{self._node.name}}"):
+        import sys, time
+        def connect(*args, connect=Channel.connect):
+            while os.path.exists("{run.home}/late-" + sys.argv[-3]):
                 time.sleep(0.05)
-            return serve(self, leader)
-        Agent.serve = serve
+            return connect(*args)
+        Channel.connect = connect
     """
-    run.patch("launch/node/agent.py", late)
+    run.patch("launch/node/main.py", late)
     run.start(until=2)
     leader, agents = run.leader(), {p.cmdline()[-3]: p for p in psutil.Process(run.process.pid).children()}
     slow, other = sorted(agents.keys() - {leader})
