@@ -1,5 +1,6 @@
 """What every engine does to the model's forward pass: recomputation and compiling."""
 
+import inspect
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -13,16 +14,19 @@ from trainer.config import Config
 from trainer.model.decoder import Decoder
 from trainer.model.loss import chunked_loss, loss_and_slope
 
+_HOOKS = "respect_saved_tensors_hooks"
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm")
 _ATTENTION, _SUMS = ("aten::_scaled_dot_product", "flex_attention"), "_c10d_functional::reduce_scatter"
 
 
 def tune(model: Decoder, config: Config, device: torch.device) -> None:
     """Replaces `forward` itself, so the hooks that gather a block's weights stay outside."""
-    train, options = config.train, {}
+    train, options = config.train, dict[str, Any]()
     model.compiled = compiled = train.compiles(device.type == "cuda")
     if train.recompute == "selective":
         options["context_fn"] = _selection
+        if not compiled and _HOOKS in inspect.signature(checkpoint).parameters:
+            options[_HOOKS] = False  # ZeRO-3's hooks are for weights, and none is kept. torch 2.16 must be told.
     elif compiled and config.parallel.tp > 1 and device.type == "cpu":
         options["context_fn"] = _attention  # torch 2.13 cannot compile a DTensor block that recomputes it on a CPU
     if compiled and config.parallel.tp == 1:  # a tensor group has its own loss

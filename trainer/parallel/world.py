@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import TCPStore
-from torch.distributed.distributed_c10d import _set_pg_timeout, _world
+from torch.distributed.distributed_c10d import _world
 
 from trainer.wire import Address, background
 
@@ -51,7 +51,7 @@ class World:
     def wait_forever(self) -> None:
         """A new group does not inherit the timeout, and NCCL's own would abort the ranks that only wait."""
         for group in _world.pg_map:
-            _set_pg_timeout(_NEVER, group)
+            group.set_timeout(_NEVER)
 
     def spare_gpu_memory(self) -> int | None:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None
