@@ -1,6 +1,5 @@
 """Real runs of the benchmark shape, and the report of a figure against its target."""
 
-import itertools
 import json
 import os
 import signal
@@ -101,12 +100,13 @@ Entrant = Callable[[], AbstractContextManager[Run]]
 
 
 def in_turn(entrants: Mapping[str, Entrant], rounds: int, tokens: int, steps: int) -> dict[str, list[float]]:
-    """Each one's tokens a second in each round."""
+    """Each one's tokens a second in each round. The order flips, so that a machine's drift favours none."""
     speeds: dict[str, list[float]] = {name: [] for name in entrants}
-    for _, (name, start) in itertools.product(range(rounds), entrants.items()):
-        with start() as run:
-            speeds[name].append(tokens / run.pace(steps))
-        print(f"{name}: {spread(speeds[name], ',.0f')} tokens/s", flush=True)
+    for number in range(rounds):
+        for name in list(entrants)[:: (-1) ** number]:
+            with entrants[name]() as run:
+                speeds[name].append(tokens / run.pace(steps))
+            print(f"{name}: {spread(speeds[name], ',.0f')} tokens/s", flush=True)
     return speeds
 
 

@@ -15,7 +15,7 @@ from trainer.checkpoint.boxes import Box
 from trainer.checkpoint.snapshot import Snapshots
 from trainer.parallel.engine import Piece
 
-TOKENS, ROUNDS = 16 * 256, 5
+TOKENS, ROUNDS = 16 * 256, 15  # one round's ratio is off by as much as a fifth
 KILL_EVERY, KILLS = 30, 10
 ours, theirs = partial(running, *SHAPE, f"precision={PRECISION}"), partial(peer, "peer.py", f"--precision={PRECISION}")
 
@@ -29,10 +29,12 @@ def calm() -> bool:
         "Trainer, compiled": partial(theirs, "--compile"),
         "keepstep, ddp, compiled": partial(ours, "train.compile=true"),
     }
-    speeds = in_turn(entrants, ROUNDS, TOKENS, 8)
+    speeds = in_turn(entrants, ROUNDS, TOKENS, 12)
     sides = ([values for name, values in speeds.items() if name.startswith(side)] for side in ("Trainer", "keepstep"))
     ratios = [a / b for a, b in zip(*(max(side, key=statistics.median) for side in sides), strict=True)]
-    return report(f"the Trainer's best speed / our best: {spread(ratios)}", statistics.median(ratios), 1)
+    error = statistics.stdev(ratios) / ROUNDS**0.5
+    what = f"the Trainer's best speed / our best: {spread(ratios)}, with a standard error of {error:.3f}"
+    return report(what, statistics.median(ratios), 1)
 
 
 def _under_kills(run: Run) -> float:
