@@ -92,7 +92,8 @@ def test_a_real_run_accounts_for_faults_of_known_length(new_run, tmp_path):
     run.start("recovery.hang_timeout=6s", until=8).process.send_signal(signal.SIGINT)
     run.end()
     time.sleep(1)
-    run.start(until=17).wait(lambda: run.status()["nodes"])
+    run.start(until=17).wait(lambda: run.state()["best_step"] == 17)  # state.json trails the rows by a beat
+    run.wait(lambda: run.status()["nodes"])
     live = run.status()
     assert live["checkpoints"]["memory"] > 10 and live["seconds_left"] > 0 and live["nodes"]["node0"]["watts"] is None
     assert "temperature unknown" in keepstep("status", run.path)
