@@ -46,6 +46,13 @@ def replace(path: Path, content: str | bytes, allowed: Callable[[], bool] = lamb
             draft.replace(path)
 
 
+def cancel_replacements(path: Path) -> None:
+    """Makes every `replace` of this file fail that has begun, so that a frozen writer cannot finish one later."""
+    for name in storage.names(path.parent):
+        if name.startswith(f".{path.name}."):
+            path.with_name(name).unlink(missing_ok=True)
+
+
 def create(path: Path, text: str, mode: int = 0o666) -> bool:
     """Creates a file atomically, or returns False if it exists. Of several callers just one succeeds, on NFS too."""
     with _draft(path, text, mode) as draft:

@@ -23,7 +23,7 @@ from keepstep.run.files import JsonDict
 from keepstep.utils import clock, threads, units
 from launch.leader.hook import Hook
 from launch.monitoring import goodput
-from launch.records import claims
+from launch.records import claims, jobs
 from trainer.config import Rewind
 from trainer.folder import RunFolder
 
@@ -239,8 +239,11 @@ class Record:
             self._stale, self.state["time"] = False, time.time()
             del self._goodput.incidents[:-_INCIDENTS]
             text = json.dumps(self.state | {"ledger": vars(self._goodput)})
+            is_last = self.state["state"] in (*jobs.ENDED, "queued")
         try:
-            files.replace(self._run.state, text, allowed=lambda: not self._closed)
+            if is_last:  # no later write would undo that of an earlier leader which wakes up
+                files.cancel_replacements(self._run.state)
+            files.replace(self._run.state, text, allowed=self._is_current)
         except OSError:
             self._stale = True
             raise
