@@ -5,6 +5,7 @@ defaults:
   - model: tiny
   - adapter: none
   - data: null
+  - optim: adamw
   - parallel: ddp
   - precision: fp32
   - checkpoint: null
@@ -21,8 +22,13 @@ run: # the run folder, the seed and branching
 
 model: # the architecture, or the pretrained model to load
   name: tiny # the first part of the default run folder's name
-  source: null # for model=pretrained: a Hugging Face hub name or a folder, which gives the shape and the weights
+  source: null # for model=pretrained or model=transformers: a Hugging Face hub name or a folder, which gives the shape and the weights
   revision: null # the source's branch, tag or commit, pinned at launch; null: its default branch
+  implementation: keepstep # whose code runs model.source: keepstep's decoder, or transformers; set by model=transformers
+  init: pretrained # for model=transformers: start from the source's weights, or from random ones and its config alone
+  trust_remote_code: false # for model=transformers: run the Python files that come with the source
+  custom: {} # your own model, and its arguments: model.custom._target_=mine.build model.custom.width=256
+  # The keys below describe keepstep's decoder. Only vocab_size applies to other models too.
   family: llama # llama, mistral, qwen2, qwen3, or gpt2: learned positions, LayerNorm, GELU and biases
   dim: 128 # hidden size: the width of the residual stream
   n_layers: 4 # number of decoder blocks
@@ -33,6 +39,8 @@ model: # the architecture, or the pretrained model to load
   vocab_size: null # rows of the embedding; null: the tokenizer's size
   tie_embeddings: false # share weights between the embedding and the output head
   norm_eps: 1.0e-5 # epsilon of the normalization layers
+  qk_norm: false # normalize each head's queries and keys, as family=qwen3 always does
+  init_std: 0.02 # standard deviation of the initial weights; o_proj and down_proj get it over sqrt(2 x n_layers)
   rope_theta: 10000.0 # base of the rotary frequencies
   rope_scaling: null # factor that stretches rotary wavelengths for long contexts; null: none
   rope_type: llama3 # linear stretches all wavelengths; llama3 only the long ones
@@ -46,7 +54,7 @@ adapter: # LoRA and QLoRA fine-tuning
   rank: 16 # rank of each low-rank update
   alpha: 32.0 # updates are scaled by alpha / rank
   dropout: 0.0 # dropout probability on the adapters' inputs
-  targets: [all] # layers to adapt: all, or some of q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj
+  targets: [all] # layers to adapt: all, or some of the blocks' linear layers, such as q_proj, v_proj and down_proj
   tokens: [] # tokens, or their ids, whose rows of the embedding and the head train too; data.added_tokens always do
   modules_to_save: [] # embed_tokens, lm_head or both, to train them in full
 
@@ -77,7 +85,12 @@ train: # the run's length, the batch size, and how a step is computed
   device: auto # where to train: cpu, cuda, or auto for GPUs if there are any
   batch_ramp: [] # smaller batches until a count of tokens: [{batch: 8, until: 1e8}]; add `increment: 8` to rise evenly
 
+loss: # what training minimizes. val_loss is always the plain cross-entropy.
+  z_weight: 0.0 # weight of the z-loss, the square of the log of the softmax's denominator; PaLM has 1e-4
+  custom: {} # a function in place of cross-entropy, and its arguments: loss.custom._target_=mine.focal loss.custom.gamma=2
+
 optim: # the optimizer and the learning-rate schedule
+  kind: adamw # the optimizer; set by optim=adamw|muon
   lr: 1.0e-3 # peak learning rate
   schedule: cosine # after the warm-up: cosine, linear, constant, or wsd (stable, then a linear decay)
   warmup_steps: null # steps of linear warm-up; null: a tenth of the run, at most 2,000
@@ -86,7 +99,9 @@ optim: # the optimizer and the learning-rate schedule
   beta1: 0.9 # decay of Adam's first moment
   beta2: 0.95 # decay of Adam's second moment
   eps: 1.0e-8 # Adam's epsilon
+  momentum: 0.95 # for optim=muon: decay of the hidden matrices' momentum
   weight_decay: 0.1 # weight decay, applied to matrices only
+  groups: [] # rate and decay by parameter name; the first match counts: [{match: '*embed*', lr_scale: 2, weight_decay: 0}]
   grad_clip: 1.0 # largest global gradient norm; 0: no clipping
   custom: {} # another optimizer, and its arguments: optim.custom._target_=torch.optim.SGD optim.custom.momentum=0.9
 
@@ -99,9 +114,10 @@ eval: # evaluation on the validation data
   plain_prompts: false # with fine-tuning data, continue the prompts as they are, and not as chat messages
   max_new_tokens: 64 # the longest of those replies, in tokens
 
-parallel: # the parallel layout. Data parallelism takes the ranks that tp and pp leave.
+parallel: # the parallel layout. Data parallelism takes the ranks that tp, cp and pp leave.
   kind: ddp # the kind of data parallelism; set by parallel=ddp|fsdp|hsdp|zero3
   tp: 1 # tensor-parallel ranks, within one node; includes sequence and loss parallelism
+  cp: 1 # context-parallel ranks, which each hold a part of every sequence
   pp: 1 # pipeline-parallel ranks
   schedule: 1f1b # the pipeline's schedule: 1f1b or interleaved
   stages_per_rank: 2 # for schedule=interleaved: stages on a rank. More shrink the bubble, and send more activations.

@@ -3,6 +3,7 @@ defaults:
   - model: null
   - adapter: null
   - data: null
+  - optim: null
   - parallel: null
   - precision: null
   - checkpoint: null

@@ -14,6 +14,20 @@ CHATML = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
+_WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+_EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}
+# Those that our decoder lacks, with settings that make their special parts count.
+FAMILIES = {
+    "gemma2": _WINDOW | {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": _WINDOW,
+    "olmo2": {},
+    "phi3": {"pad_token_id": 1, "sliding_window": 8},
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "moe_intermediate_size": 32},
+    "smollm3": {"pad_token_id": 1, "no_rope_layer_interval": 2},
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
+
 
 def save_tokenizer(folder, template=CHATML):
     """Its pad token is its end-of-text token, and a turn ends with another."""
@@ -26,6 +40,7 @@ def save_tokenizer(folder, template=CHATML):
 
 
 def save_model(folder, family="llama", **settings):
+    settings = FAMILIES.get(family, {}) | settings
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 1}
     if family != "gpt2":
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 128}

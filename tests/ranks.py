@@ -113,7 +113,20 @@ def _train(world, config, steps, rate, uneven, prepare):
 
 def train(overrides, ranks=1, steps=10, rate=1e-3, uneven=True, prepare=None, base=SHAPE):
     """Each step's loss and gradient norm, the held-out loss, and the whole state at the end."""
-    results = on_ranks(ranks, _train, configure(overrides, ranks, base), steps, rate, uneven, prepare)
+    return _joined(on_ranks(ranks, _train, configure(overrides, ranks, base), steps, rate, uneven, prepare))
+
+
+def train_each(configs, steps=3, rate=1e-3, uneven=True, prepare=None):
+    """`train` for several configs, on the same ranks, which then import what they need only once."""
+    by_rank = on_ranks(configs[0].ranks, _train_each, configs, steps, rate, uneven, prepare)
+    return [_joined(results) for results in zip(*by_rank, strict=True)]
+
+
+def _train_each(world, configs, *options):
+    return [_train(world, config, *options) for config in configs]
+
+
+def _joined(results):
     state = {}
     for name, shape, box, tensor in (piece for *_, pieces in results for piece in pieces):
         place = state.setdefault(name, torch.full(shape, torch.nan))[tuple(map(slice, box.offset, box.end))]

@@ -31,7 +31,8 @@ class AnomalyDetector:
         self._suspect = worker.start.suspect  # the first sample of the batch that ended the last attempt
         self._accepted = worker.start.accepted
         # Shifted by this many ranks, a share of the batch moves to the next node, or on one node to the next GPU.
-        self._shift = config.resolved.procs_per_node // config.parallel.tp if worker.start.nodes > 1 else 1
+        shares_on_a_node = max(1, config.resolved.procs_per_node // (config.parallel.tp * config.parallel.cp))
+        self._shift = shares_on_a_node if worker.start.nodes > 1 else 1
         self._dims = ParallelDims.of(config, worker.world.size)
         self._fastest = math.inf
         if self._suspect is not None:
@@ -81,7 +82,8 @@ class AnomalyDetector:
 
     def _bad_ranks(self, batch: Batch, own_loss: Tensor) -> list[int]:
         """The ranks whose own values were bad before any reduction."""
-        loss = float(own_loss) / max(1, int((batch.targets != IGNORE).sum()))
+        targets = batch.targets.chunk(self._dims.cp, -1)[self._dims.context_rank(self._world.rank)]
+        loss = float(own_loss) / max(1, int((targets != IGNORE).sum()))
         # A pipeline's loss says nothing of which stage went wrong.
         bad = self._engine.meters.went_bad or (self._dims.pp == 1 and not loss < self._ceiling(batch))
         flags = self._world.add_up([bad and rank == self._world.rank for rank in range(self._world.size)])

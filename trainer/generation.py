@@ -37,7 +37,7 @@ def _shape(config: Config, ranks: int) -> tuple[int, int, int]:
     micro, seq_len, prompts = dims.micro_batch(config), config.data.seq_len, config.resolved.prompts
     if config.parallel.pp > 1:  # a pipeline takes only the shape that it trains on
         return dims.passes(config, dims.ParallelDims.of(config, ranks).data), micro, seq_len
-    unit = 16 * config.parallel.tp  # as FP8 and sequence parallelism need
+    unit = 16 * config.parallel.tp * config.parallel.cp  # as FP8 and divided sequences need
     length = min(seq_len, -(-(max(map(len, prompts)) + config.eval.max_new_tokens) // unit) * unit)
     return 1, min(len(prompts), micro * seq_len // length), length
 
@@ -73,7 +73,7 @@ def _next_tokens(
     inputs, places = inputs.to(world.device), places.to(world.device)
     chosen: list[Tensor] = []  # by pass
 
-    def choose(hidden: Tensor, head: Tensor) -> None:
+    def choose(hidden: Tensor, head: Tensor | None) -> None:
         chosen.append(model.logits_at(hidden, head, places[len(chosen)]).argmax(-1))
 
     model.on_hidden = choose

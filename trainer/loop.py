@@ -8,6 +8,7 @@ from trainer.config import Config, length
 from trainer.data import order
 from trainer.data.batches import Batches
 from trainer.evaluation import BestStep, Evaluator
+from trainer.expert_metrics import ExpertMetrics
 from trainer.kernels import Kernels
 from trainer.mix_metrics import MixMetrics
 from trainer.monitor import Monitor
@@ -25,7 +26,7 @@ def train(config: Config, engine: Engine, session: Session) -> None:
     detector = AnomalyDetector(config, engine, worker)
     evaluator, best = Evaluator(config, engine, data, worker), BestStep(config, session)
     monitor, mix = Monitor(config, worker), MixMetrics(config, engine, worker)
-    kernels = Kernels(config, worker.run, world)
+    experts, kernels = ExpertMetrics(config, engine, world), Kernels(config, worker.run, world)
 
     target_met = None
     # An attempt may have died between saving a step that met the target and saying so.
@@ -44,18 +45,20 @@ def train(config: Config, engine: Engine, session: Session) -> None:
 
         if config.precision.kind == "nvfp4":  # its kernels round stochastically
             torch.cuda.manual_seed(step)
-        with mix.measuring(batch):
+        with mix.measuring(batch), experts.measuring():
             own_loss = engine.backward(batch)
 
         lr = rate_at(config, position.point, end)
         session.wait_for_snapshot()
         norm = engine.update(lr) * float(world.rank == 0)  # all ranks have the same
 
-        loss_sum, grad_norm, *source_sums = session.all_reduce(own_loss, norm, mix.own_losses)
+        loss_sum, grad_norm, *sums = session.all_reduce(own_loss, norm, mix.own_losses, experts.own)
+        source_sums, expert_sums = sums[: len(mix.own_losses)], sums[len(mix.own_losses) :]
         loss, times = loss_sum / batch.tokens, stopwatch.lap()
         detector.check(step, batch, own_loss, loss, grad_norm, times)
         kernels.keep()
         metrics = {"loss": loss, "grad_norm": grad_norm, "lr": lr, **mix.report(batch, source_sums)}
+        metrics |= experts.report(batch, expert_sums)
         metrics |= monitor.measure(step, batch, times, last=session.stopping or step == end.step)
 
         if evaluator.is_due(step, end.step):

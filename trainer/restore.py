@@ -14,6 +14,8 @@ from keepstep.run.storage import Waiter
 from keepstep.session import WorkerContext
 from trainer.config import Config
 from trainer.data import order
+from trainer.external import weights as external
+from trainer.external.wrapper import ExternalModel
 from trainer.model import pretrained
 from trainer.model.init import initialize
 from trainer.parallel.engine import Engine
@@ -44,18 +46,25 @@ def parent_state(run: RunFolder, waiter: Waiter, shards: list[TensorShard], with
 
 
 def load_frozen(config: Config, engine: Engine, waiter: Waiter | None = None) -> None:
-    """Loads the base model under an adapter. Each attempt does, since checkpoints hold only what trains."""
-    if config.adapter.kind != "none":
+    """Loads the weights that do not train. Each attempt does, since checkpoints hold only what trains."""
+    if isinstance(engine.model, ExternalModel):
+        external.fill_buffers(engine.model.module, config, waiter)
+        if not all(weight.requires_grad for weight in engine.model.parameters()):
+            external.fill(engine.frozen(), config, waiter)
+    elif config.adapter.kind != "none":
         pretrained.fill(engine.frozen(), config, waiter)
 
 
 def first_weights(config: Config, pieces: list[TensorShard], waiter: Waiter | None = None) -> None:
+    if config.model.is_external:
+        external.fill(_weights(pieces), config, waiter)
+        return
     known = config.model.tensors if config.model.source else {}  # an adapter's own tensors are not among them
     if stored := [shard for shard in _weights(pieces) if shard.name.removeprefix(WEIGHTS) in known]:
         pretrained.fill(stored, config, waiter)
     for shard in _weights(pieces):
         if shard.name.removeprefix(WEIGHTS) not in known:
-            initialize(shard, config.run.seed, config.model.n_layers)
+            initialize(shard, config.run.seed, config.model.n_layers, config.model.init_std)
 
 
 def _weights(shards: list[TensorShard]) -> list[TensorShard]:

@@ -62,12 +62,19 @@ def _train(config: Config, worker: WorkerContext) -> None:
     restore.load_frozen(config, engine, worker.client.waiter)
     if config.resolved.eval_only:
         return _evaluate_only(config, engine, worker)
-    kinds = {shard.name.partition("/")[0] for shard in engine.state()}  # the weights, and the optimizer's moments
-    settings = _save_settings(config, len(kinds) * config.trained_parameters)
+    settings = _save_settings(config, _state_values(config, engine))
     session = Session(worker, engine, settings, engine.meters.stopwatch)
     initialize = partial(restore.initial_state, config, worker.run, worker.client.waiter)
     session.restore(initialize, partial(restore.own_state, config, engine, worker))
     loop.train(config, engine, session)
+
+
+def _state_values(config: Config, engine: Engine) -> int:
+    """The number of values in a checkpoint, over all ranks."""
+    if not config.optim.custom:
+        return config.checkpoint_bytes // 4
+    kinds = {shard.name.partition("/")[0] for shard in engine.state()}  # the weights, and the optimizer's moments
+    return len(kinds) * config.trained_parameters
 
 
 def _evaluate_only(config: Config, engine: Engine, worker: WorkerContext) -> None:

@@ -45,15 +45,17 @@ def row_share(shape: Sequence[int], rank: int, ranks: int) -> Box:
 
 
 def stretch(shape: Sequence[int], start: int, end: int) -> list[Box]:
-    """The boxes of a slice of a flattened vector or matrix: the end of a row, whole rows, the start of a row."""
-    if len(shape) == 1:
-        return [Box((start,), (end - start,))] if end > start else []
-    boxes, width = [], shape[1]
+    """The boxes of a slice of a flattened tensor. Of a matrix: the end of a row, whole rows, the start of a row."""
+    boxes, row_size = [], math.prod(shape[1:])
     while start < end:
-        row, column = divmod(start, width)
-        rows = 0 if column else (end - start) // width
-        boxes.append(Box((row, column), (rows, width) if rows else (1, min(end - start, width - column))))
-        start += boxes[-1].volume
+        row, within = divmod(start, row_size)
+        if not within and (rows := (end - start) // row_size):
+            boxes.append(Box((row, *(0 for _ in shape[1:])), (rows, *shape[1:])))
+            start += rows * row_size
+        else:
+            count = min(end - start, row_size - within)
+            boxes += [Box((row, *box.offset), (1, *box.size)) for box in stretch(shape[1:], within, within + count)]
+            start += count
     return boxes
 
 

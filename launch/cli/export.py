@@ -23,6 +23,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--average", type=count, action=Once, metavar="K", help="the mean of the last K up to that one")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: float32, or a script's own")
     parser.add_argument("--merge", action="store_true", help="merge the adapter into its base model")
+    parser.add_argument("--no-check", action="store_true", help="do not compare the export's logits with the run's")
     parser.add_argument("--object", metavar="NAME", help="which of a script's attached objects; default: model")
     args = parser.parse_args(argv)
     run = RunFolder(args.run)
@@ -36,15 +37,17 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
     if args.object and not script:
         raise UserError(f"--object is for a script's run, and {run.path} is the built-in trainer's.")
     earlier, out = _before(run, source, (args.average or 1) - 1), args.out.resolve()
-    # Both imports load torch, which --help does not need.
+    # These imports load torch, which --help does not need.
     if script:
         from keepstep.checkpoint.export import export_object
 
         export_object(source, args.object or "model", out, args.dtype, list(earlier.values()))
     else:
-        from trainer.model.export import export
+        from trainer.external.export import export as export_external
+        from trainer.model.export import export as export_decoder
 
-        export(run, source, out, args.dtype or "float32", args.merge, list(earlier.values()))
+        export = export_external if run.config().model.is_external else export_decoder
+        export(run, source, out, args.dtype or "float32", args.merge, list(earlier.values()), not args.no_check)
     mean = f", averaged with steps {', '.join(map(str, earlier))}," if earlier else ""
     print(f"Exported {source}{mean} to {args.out}")
 

@@ -7,7 +7,7 @@ from keepstep.errors import UserError
 from launch import schedulers
 from launch.cli import start
 from launch.cli.arguments import Once
-from launch.config import budget, changing, compose, consequences, identity, inherit, script
+from launch.config import budget, changing, compose, consequences, identity, inherit, own_code, script
 from launch.config.compose import key_of
 from launch.config.resolve import resolve
 from launch.records import checkpoints
@@ -28,7 +28,7 @@ _ADAPTER_SHAPE_KEYS = (
     "adapter.tokens",
     "adapter.modules_to_save",
 )
-_FIXED_KEYS = ("model.", "run.init_", "optim.custom.", *_ADAPTER_SHAPE_KEYS)
+_FIXED_KEYS = ("model.", "run.init_", "optim.kind", "optim.custom.", "loss.custom._target_", *_ADAPTER_SHAPE_KEYS)
 
 
 def command(parser: ArgumentParser, argv: list[str]) -> int:
@@ -52,6 +52,8 @@ def main(folder: RunFolder, overrides: list[str], update_code: bool, step: int |
         script.refuse_trainer_keys(given, list(map(key_of, overrides)))
     schedulers.require(given.launcher)
     config = _resolved(frozen, given, named)
+    if any(key.startswith("loss.custom") for key in named):
+        own_code.try_loss(config)
     if step is not None:
         config = changing.going_back(folder, config, manifest.read(checkpoints.pick(folder, step)), is_asked=True)
     notes: list[str] = []
@@ -78,7 +80,9 @@ def _resolved(frozen: Config, given: Config, named: set[str]) -> Config:
     config = resolve(changing.forget_named_data(given, named), reread_data=named_data)
     changes = identity.changes(frozen, config)
     if fixed := {key: change for key, change in changes.items() if key.startswith(_FIXED_KEYS)}:
-        raise UserError(f"A run's model, optimizer and origin never change:\n{identity.show(fixed)}\nStart a new run.")
+        raise UserError(
+            f"A run's model, loss, optimizer and origin never change:\n{identity.show(fixed)}\nStart a new run."
+        )
     unnamed = [key for key in changes if key.startswith("resolved.") or (key == "data.stages" and key not in named)]
     if unnamed and not named_data:
         raise UserError(

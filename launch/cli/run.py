@@ -19,6 +19,7 @@ from launch.config import (
     identity,
     inherit,
     optimizer,
+    own_code,
     pretrained,
     script,
     validate,
@@ -94,6 +95,8 @@ def _resolved(given: Config, member: str | None, overrides: list[str]) -> tuple[
 def _continuing(folder: RunFolder, given: Config, config: Config, overrides: list[str]) -> start.Launch:
     frozen = folder.config()
     config = replace(config, resolved=replace(config.resolved, rewind=frozen.resolved.rewind))
+    if config.model.custom and frozen.model.custom:  # the file here may have been edited since
+        config = replace(config, resolved=replace(config.resolved, survey=frozen.resolved.survey))
     if frozen.resolved.budget and config.resolved.budget:  # its steps depend on the batches that it has had
         config = budget.continued(config, frozen, changing.point(folder, config))
     start.warn_of_ineffective(folder, given, config, overrides)
@@ -123,6 +126,7 @@ def _beginning(folder: RunFolder, given: Config, config: Config, parent: Parent 
         project.sources(config)  # refuses one that is too large, before anything is written
         return start.Launch(folder, config, {})
     optimizer.try_out(config)
+    own_code.try_loss(config)
     if given.train.global_batch == config.train.global_batch:  # else the data or a parent has chosen it
         validate.even_batch(config)
     if config.data.tokenizer == "bytes" and config.model.vocab > _MAX_BYTE_VOCAB:

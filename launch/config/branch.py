@@ -22,7 +22,7 @@ from trainer.config import Config, result_settings
 from trainer.data import samples
 from trainer.folder import RunFolder
 
-_MAY_DIFFER = ("adapter.dropout", "model.rope_")  # they shape no tensor
+_MAY_DIFFER = ("adapter.dropout", "model.rope_", "model.init_std")  # they shape no tensor
 _READERS = 8  # files at once. Each reader holds one chunk, so this takes only a few MB on a login node.
 _PROGRESS_SECONDS = 10
 # A hard link fails across file systems, on another user's files, without support for links, or past their limit.
@@ -123,13 +123,14 @@ def check_model(config: Config, checkpoint: Path, parent: Manifest) -> None:
             raise UserError(f"run.init_from was trained with another tokenizer. Set data.tokenizer={theirs}")
     settings = result_settings(Config()) | parent.settings
     wanted = result_settings(config)
-    custom_keys = [key for key in settings | wanted if key.startswith("optim.custom.")]
-    if config.run.init_optimizer and any(settings.get(key) != wanted.get(key) for key in custom_keys):
+    optimizer_keys = [key for key in settings | wanted if key.startswith(("optim.kind", "optim.custom."))]
+    if config.run.init_optimizer and any(settings.get(key) != wanted.get(key) for key in optimizer_keys):
         raise UserError("run.init_from was trained with another optimizer. Add run.init_optimizer=false.")
     differences = [
-        f"{key}={json.dumps(settings[key])}"
-        for key, value in wanted.items()
-        if key.startswith(("model.", "adapter.")) and not key.startswith(_MAY_DIFFER) and settings[key] != value
+        f"{key}={json.dumps(settings.get(key))}"
+        for key in wanted | settings
+        if key.startswith(("model.", "adapter.")) and not key.startswith(_MAY_DIFFER)
+        if settings.get(key) != wanted.get(key)
     ]
     if differences:
         raise UserError(f"run.init_from has another model shape. Leave it out, or give {' '.join(differences)}")

@@ -21,7 +21,7 @@ def with_length(config: Config) -> Config:
     """Fills in the steps, the warm-up and the budget, for a run that starts at step 0."""
     train, sequences = config.train, _epoch(config)
     epochs = train.epochs
-    if config.model.source and not (train.steps or train.tokens or epochs):  # fine-tuning defaults to one epoch
+    if config.model.is_pretrained and not (train.steps or train.tokens or epochs):  # fine-tuning defaults to one epoch
         epochs = 1.0
     budget = math.ceil(epochs * sequences) * config.data.seq_len if epochs else train.tokens
     if train.tokens and (passes := train.tokens / (sequences * config.data.seq_len)) >= 2:

@@ -1,6 +1,6 @@
 """Applies a change to an existing run: finds where it goes on from, and refuses what it could not obey."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from keepstep.checkpoint.manifest import Manifest
@@ -72,6 +72,7 @@ def forget_named_data(config: Config, named: Collection[str]) -> Config:
 
 def refuse_if_code_is_old(run: RunFolder, frozen: Config, config: Config, goes_back: bool = False) -> None:
     """The code of release 0.1.0 ignores the keys that it does not know, and keeps no position for each source."""
+    _refuse_new_model_keys(run, config)
     if not _has_old_code(run):
         return
     needs = {
@@ -93,6 +94,17 @@ def refuse_if_code_is_old(run: RunFolder, frozen: Config, config: Config, goes_b
     if not config.script_name and journal.tail(run.metrics):
         needs["a change of the mix without repeating samples"] = _shifts_a_source(frozen, config)
         needs["a budget in tokens through a change of the batch"] = _is_uneven_budget(run, config)
+    _refuse_if_used(run, needs)
+
+
+def _refuse_new_model_keys(run: RunFolder, config: Config) -> None:
+    """These three can change in a run, and came into the code together."""
+    if storage.exists(run.code / "trainer") and not storage.exists(run.code / "trainer/optim/groups.py"):
+        needs = {"loss.z_weight": config.loss.z_weight, "optim.groups": config.optim.groups}
+        _refuse_if_used(run, needs | {"parallel.cp": config.parallel.cp > 1})
+
+
+def _refuse_if_used(run: RunFolder, needs: Mapping[str, object]) -> None:
     if unknown := [what for what, is_used in needs.items() if is_used]:
         raise UserError(
             f"The run's frozen code is too old for {', '.join(unknown)}. "

@@ -27,8 +27,15 @@ from keepstep.errors import UserError, suggest
 from trainer.config import Config, schema
 
 _CONF = Path(conf.__file__).parent
-_FREE_FORM_KEYS = re.compile(r"(launcher\.(env|sbatch|srun)|data\.columns|optim\.custom|eval\.sets)[.=]")
+_FREE_FORM_KEYS = re.compile(r"(launcher\.(env|sbatch|srun)|data\.columns|(model|loss|optim)\.custom|eval\.sets)[.=]")
 _LENGTHS = ("steps", "tokens", "epochs")
+
+
+def _if_pretrained(then: float, otherwise: float, _root_: DictConfig) -> float:
+    return then if _root_.model.init == "pretrained" else otherwise
+
+
+OmegaConf.register_new_resolver("if_pretrained", _if_pretrained, replace=True)
 
 
 def key_of(override: str) -> str:
@@ -109,7 +116,7 @@ def amend(config: Config, overrides: list[str]) -> Config:
     frozen = asdict(config)
     if any(key.removeprefix("train.") in _LENGTHS for key in keys):
         frozen["train"] |= dict.fromkeys(_LENGTHS)
-    for key in keys:
+    for key in ("optim.kind" if key == "optim" else key for key in keys):  # that group sets nothing else
         *groups, leaf = key.split(".")
         old, new = frozen, fresh
         for group in groups:

@@ -21,7 +21,7 @@ def folder_of(config: Config, member: str | None) -> Path:
     defaults = result_settings(Config())
     chosen = {key: value for key, value in result_settings(config).items() if value != defaults.get(key)}
     digest = xxhash.xxh3_64_hexdigest(json.dumps(chosen, sort_keys=True).encode())[:8]
-    name = (config.script_name or config.model.name).removesuffix(".py")
+    name = (config.script_name or ("custom" if config.model.custom else config.model.name)).removesuffix(".py")
     return Path(DEFAULT_HOME, "-".join(filter(None, (name, member, digest))))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer.config import Config, length
+from trainer.config.shape import EXTERNAL_KEYS
 from trainer.data import samples, sources
 
 # For an option of sbatch, the key of `launcher` that would otherwise set it.
@@ -43,6 +44,9 @@ def warnings(config: Config) -> list[str]:
 
 def replaced_shape(given: Config, resolved: Config, named: Collection[str]) -> list[str]:
     """Warns of shape keys on the command line (`named`) that model.source overrides."""
+    if resolved.model.is_external:  # a value other than the default has been refused
+        keys = [key for key in asdict(given.model) if f"model.{key}" in named and key not in EXTERNAL_KEYS]
+        return [f"model.{key} has no effect: it is only for keepstep's decoder." for key in keys]
     if not resolved.model.source:
         return []
     lines = []  # `pretrained.describe` refuses a conflicting value, unless it is the default, which looks unset
@@ -121,6 +125,7 @@ def _training(config: Config) -> Iterator[Rule]:
     yield Rule("optim", ("min_lr_fraction",), "optim.decay_fraction above 0", decays)
     adamw = "the built-in AdamW (optim.custom takes its own arguments)"
     yield Rule("optim", ("beta1", "beta2", "eps"), adamw, not optim.custom)
+    yield Rule("optim", ("momentum",), "optim=muon", optim.kind == "muon")
     yield Rule("parallel", ("schedule", "stages_per_rank"), "parallel.pp above 1", parallel.pp > 1)
     yield Rule("parallel", ("stages_per_rank",), "parallel.schedule=interleaved", parallel.interleaved)
     precision = config.precision

@@ -15,7 +15,7 @@ from launch.config import branch, budget, existing, identity, pretrained
 from launch.config.resolve import resolve
 from launch.records import parents
 from launch.records.parents import Parent
-from trainer.config import Config, result_settings, schema
+from trainer.config import CUSTOM_KEYS, Config, result_settings, schema
 from trainer.data import order, samples
 from trainer.folder import RunFolder
 
@@ -24,9 +24,9 @@ DATA_KEYS = tuple(
     f"data.{key}" for key in ("path", "val_path", "tokenizer", "seq_len", "columns", "chat_template", "added_tokens")
 )
 _TAKEN = (*DATA_KEYS, "data.weights", "data.val_fraction", "data.cache_dir", "eval.sets.", "run.seed")
-_TAKEN += ("model.", "adapter.", "precision.", "optim.", "train.global_batch")
+_TAKEN += ("model.", "adapter.", "precision.", "loss.", "optim.", "train.global_batch")
 # With the key on the left given, the parent's keys on the right would not fit it.
-_REPLACES = {"data.columns": "data.columns", "optim.custom._target_": "optim.custom"}
+_REPLACES = {"data.columns": "data.columns", **{f"{key}._target_": key for key in CUSTOM_KEYS}}
 
 
 def resolve_branch(given: Config, member: str | None, named: Collection[str]) -> tuple[Config, Parent]:
@@ -62,7 +62,7 @@ def _describe(checkpoint: Path, listing: Manifest) -> Parent:
     config = run.config() if run.exists() and run.id == listing.run else None
     stored = result_settings(Config()) | listing.settings
     known = schema.flatten(asdict(config)) if config else {}
-    settings = {key: value for key, value in known.items() if not key.startswith("optim.custom")} | stored
+    settings = {key: value for key, value in known.items() if not key.startswith(CUSTOM_KEYS)} | stored
     names, paths = stored["resolved.data"].split(","), dict[str, str | None]()
     if "phases" in listing.loop:  # a stage or a ramp may have been in force
         position = order.from_plain(listing.step, listing.samples, listing.loop)
@@ -136,9 +136,9 @@ def _given_keys(given: Config, named: Collection[str]) -> set[str]:
     defaults = schema.flatten(asdict(Config()))
     keys = {key for key, value in schema.flatten(asdict(given)).items() if value != defaults.get(key)}
     keys |= {key for key in named if "." in key} | {
-        f"{group}.kind" for group in ("adapter", "precision") if group in named
+        f"{group}.kind" for group in ("adapter", "optim", "precision") if group in named
     }
-    if "model" in named and given.model.name != "pretrained":  # a named shape is whole
+    if "model" in named and given.model.name not in ("pretrained", "transformers"):  # a named shape is whole
         keys |= {key for key in defaults if key.startswith("model.")}
     return keys
 

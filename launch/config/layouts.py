@@ -15,6 +15,8 @@ def check(config: Config) -> None:
     model, p, per_node = config.model, config.parallel, config.resolved.procs_per_node
     if p.kind == "zero3" and p.tp * p.pp > 1:
         raise UserError("parallel=zero3 needs parallel.tp=1 parallel.pp=1. Try parallel=fsdp, which shards as much.")
+    if p.kind == "zero3" and p.cp > 1:
+        raise UserError("parallel=zero3 takes no context parallelism. Try parallel=fsdp, which shards as much.")
     if p.offload_optimizer and p.kind != "zero3":
         raise UserError("Only parallel=zero3 offloads its optimizer. Try that, or parallel.offload_optimizer=false.")
     if p.shards and p.kind != "hsdp":
@@ -22,11 +24,17 @@ def check(config: Config) -> None:
 
     split = {"model.n_heads": model.n_heads, "model.n_kv_heads": model.kv_heads, "model.ffn_dim": model.ffn}
     split["data.seq_len"] = config.data.seq_len
+    if model.is_external:  # its survey checks its sizes
+        _external(config)
+        split = {}
     max_tp = math.gcd(per_node if config.launcher.procs_per_node or config.launcher.gpus else 0, *split.values())
     for key, size in split.items():
         if size % p.tp:
             tp = _divisor(max_tp, p.tp)
             raise UserError(f"parallel.tp={p.tp} does not divide {key}={size}. Try parallel.tp={tp}.")
+    if p.cp > 1 and (seq_len := config.data.seq_len) % (parts := p.cp * p.tp):
+        problem = f"parallel.cp={p.cp} x parallel.tp={p.tp} does not divide data.seq_len={seq_len}"
+        raise UserError(f"{problem}. Try data.seq_len={-(-seq_len // parts) * parts}.")
     check_ranks(config, max_tp)
     if p.stages > model.n_layers:
         pp = _divisor(config.ranks // p.tp, p.pp, model.n_layers * p.pp // p.stages)
@@ -51,13 +59,28 @@ def check_ranks(config: Config, room: int = 0) -> None:
         pp = _divisor(groups, p.pp, config.model.n_layers * p.pp // p.stages)
         layout = f"parallel.tp={p.tp} x parallel.pp={p.pp}"
         raise UserError(f"{layout} does not divide the {config.ranks} ranks. Try parallel.pp={pp}.")
+    if (rest := groups // p.pp) % p.cp:
+        problem = f"parallel.cp={p.cp} does not divide the {rest} ranks that parallel.tp and parallel.pp leave"
+        raise UserError(f"{problem}. Try parallel.cp={_divisor(rest, p.cp)}.")
     if p.shards and (data := groups // p.pp) % p.shards:
         remedy = f"Try parallel.shards={_divisor(data, p.shards)}."
         raise UserError(f"parallel.shards={p.shards} does not divide the {data} data-parallel ranks. {remedy}")
 
 
+def _external(config: Config) -> None:
+    p, kind = config.parallel, config.precision.kind
+    name = "A model of your own" if config.model.custom else "A model of transformers"
+    for key, size in {"pp": p.pp, "cp": p.cp, "tp": p.tp if config.model.custom else 1}.items():
+        if size > 1:
+            problem = f"{name} takes no parallel.{key}, since keepstep cannot see how to divide its forward pass"
+            raise UserError(f"{problem}. Try parallel=fsdp parallel.{key}=1.")
+    if config.precision.is_block_scaled:
+        raise UserError(f"precision={kind} is only for keepstep's decoder. Try precision=fp8.")
+
+
 def _fp8(config: Config) -> None:
-    if not dims.fp8_layers(config):
+    is_known = config.resolved.survey or not config.model.is_external
+    if is_known and not dims.fp8_layers(config):
         raise UserError(
             "precision=fp8 would change no layer: it takes those that are at least precision.min_width wide, with "
             "sizes in multiples of 16 on each rank. Try precision=bf16."
@@ -68,8 +91,8 @@ def _fp8(config: Config) -> None:
     named = f"{launcher.gpus_per_node} {launcher.constraint}"
     if gpus := gpu_health.without_fp8() if launcher.kind == "local" else _NO_FP8.findall(named):
         raise UserError(f"The GPU {gpus[0]} has no FP8 arithmetic. Try precision=bf16.")
-    if seq_len % 16:
-        raise UserError(f"FP8 needs sequences in multiples of 16. Try data.seq_len={-(-seq_len // 16) * 16}.")
+    if seq_len % (unit := 16 * config.parallel.cp):
+        raise UserError(f"FP8 needs sequences in multiples of {unit}. Try data.seq_len={-(-seq_len // unit) * unit}.")
 
 
 def _block_scaled(config: Config) -> None:

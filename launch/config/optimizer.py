@@ -1,13 +1,9 @@
 """Validates a custom optimizer (`optim.custom`) before anything is queued."""
 
-import shutil
-import sys
-import tempfile
-
 from keepstep.errors import UserError
 from launch import processes
-from launch.records import code
-from trainer.config import Config, Optim
+from launch.config import own_code
+from trainer.config import Config
 from trainer.config.dims import ParallelDims
 
 
@@ -17,6 +13,10 @@ def check(config: Config) -> None:
         raise UserError("optim.custom needs optim.custom._target_, a module and a class: torch.optim.SGD")
     if custom and config.parallel.kind == "zero3":
         raise UserError("parallel=zero3 takes only AdamW. Try parallel=fsdp, which shards the same state.")
+    if config.optim.kind == "muon" and config.parallel.kind == "zero3":
+        raise UserError("parallel=zero3 takes only AdamW. Try parallel=fsdp, which shards the same state.")
+    if config.optim.kind == "muon" and custom:
+        raise UserError("optim=muon and optim.custom each name an optimizer. Leave one out.")
     for key in custom.keys() & {"lr", "weight_decay"}:
         raise UserError(f"optim.custom.{key} would be overridden. Set optim.{key} instead.")
 
@@ -24,21 +24,12 @@ def check(config: Config) -> None:
 def try_out(config: Config) -> None:
     """Takes one trial step in a child process. Skipped with launcher.python, whose modules cannot be imported here."""
     if config.optim.custom and not config.launcher.python:
-        processes.in_child(_step, config.optim, ParallelDims.of(config))
+        processes.in_child(_step, config)
 
 
-def _step(optim: Optim, layout: ParallelDims) -> None:
+def _step(config: Config) -> None:
     from trainer.optim import custom
 
-    with tempfile.TemporaryDirectory() as folder:
-        if own := code.file_of(optim):  # only this file is frozen with the run, so it must work without its neighbours
-            shutil.copy(own, folder)
-        sys.path.insert(0, folder)
-        try:
-            custom.probe(optim, "cpu")
-            custom.check_sharding(optim, layout, "cpu")
-        except UserError:
-            raise
-        except Exception as error:  # the user's code may raise anything
-            problem = f"optim.custom._target_={optim.custom['_target_']} fails a trial step: {error}"
-            raise UserError(f"{problem}\nIt must be installed, or be in one file in this folder.") from None
+    with own_code.trying(config, f"optim.custom._target_={config.optim.custom['_target_']} fails a trial step"):
+        custom.probe(config.optim, "cpu")
+        custom.check_sharding(config.optim, ParallelDims.of(config), "cpu")

@@ -1,7 +1,7 @@
-"""Turns `model.source` into a shape, a pinned revision and a folder of weights. No remote code runs."""
+"""Turns `model.source` into a shape, a pinned revision and a folder of weights. No remote code runs here."""
 
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import conf
 from keepstep.errors import UserError
 from keepstep.run import files
+from launch.config import external
 from trainer.config import Config, Model, schema
 from trainer.model import hf, stored
 
@@ -38,9 +39,23 @@ _DROPOUTS = ("attention_dropout", *_GPT_DROPOUTS)
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 
+class NotOurs(UserError):
+    """The source is a model that our decoder does not implement, and that transformers may."""
+
+
+def describe_any(config: Config) -> Config:
+    """`describe`, which turns to transformers for a model that our decoder lacks."""
+    try:
+        return describe(config)
+    except NotOurs as error:
+        print(f"Note: {error} It trains as model=transformers.", file=sys.stderr)
+        return describe(replace(config, model=replace(config.model, implementation="transformers")))
+
+
 def describe(config: Config, adapter_needs_source: bool = True) -> Config:
     """Fills in the model's shape and revision from model.source. Downloads all that it needs but the weights."""
     model = config.model
+    external.check_keys(config)
     if not model.source:
         adapts = adapter_needs_source and config.adapter.kind != "none"
         if model.name == "pretrained" or adapts or config.data.tokenizer == "model":
@@ -49,15 +64,22 @@ def describe(config: Config, adapter_needs_source: bool = True) -> Config:
                 "For a model of your own, `keepstep export` makes such a folder."
             )
         return config
-    if model.name != "pretrained" and Path(conf.__path__[0], "model", f"{model.name}.yaml").exists():
+    if (
+        model.name not in ("pretrained", "transformers")
+        and Path(conf.__path__[0], "model", f"{model.name}.yaml").exists()
+    ):
         raise UserError("model.source gives the shape too, so it goes with model=pretrained.")
     if (folder := Path(model.source).expanduser()).is_dir():
         folder = folder.resolve()
         model = replace(model, source=str(folder))
     else:
-        folder = _download(model, _SMALL_FILES)
+        folder = _download(model, (*_SMALL_FILES, "*.py") if model.trust_remote_code else _SMALL_FILES)
         model = replace(model, revision=folder.name)
     settings = files.read_json(folder / "config.json")
+    if not settings:
+        raise UserError(f"{model.source} has no config.json. For an adapter, name its base or a merged export.")
+    if model.is_external:
+        return external.described(replace(config, model=model), folder, settings)
     shape = _shape(settings, str(model.source), config.data.seq_len)
     shape = replace(shape, name=model.name, source=model.source, revision=model.revision)
     given = {
@@ -89,30 +111,40 @@ def fetch(config: Config) -> Config:
     model, folder = config.model, Path(config.resolved.weights or "")
     if not model.source:
         return config
-    if not (local := str(folder) == model.source):
+    if not (local := str(folder) == model.source) and model.is_pretrained:
         sharded = (folder / "model.safetensors.index.json").exists()
         _download(model, stored.file_names(folder) if sharded else ["model.safetensors"])
-    (weights := stored.Stored(folder)).check(model)
+    if config.data.tokenizer not in ("model", model.source) and model.is_pretrained:
+        print(f"Warning: data.tokenizer={config.data.tokenizer} must have the ids of {model.source}.", file=sys.stderr)
+    if model.is_external:
+        fingerprint = stored.description_hash(folder)
+        fingerprint += stored.Stored(folder).fingerprint() if model.is_pretrained else ""
+    else:
+        (weights := stored.Stored(folder)).check(model)
+        _warn_of_what_is_left_out(model, folder)
+        fingerprint = weights.fingerprint()
+    if local and model.revision not in (None, fingerprint):
+        held = "weights and config.json" if model.is_external else "weights"
+        remedy = "Put them back, or set model.source to their new folder."
+        raise UserError(f"{folder} does not hold the {held} of model.revision={model.revision}. {remedy}")
+    return replace(config, model=replace(model, revision=fingerprint)) if local else config
+
+
+def _warn_of_what_is_left_out(model: Model, folder: Path) -> None:
     settings = files.read_json(folder / "config.json")
     if dropouts := [f"{key}={settings[key]}" for key in _DROPOUTS if settings.get(key)]:
         print(f"Warning: training does not apply {model.source}'s {', '.join(dropouts)}.", file=sys.stderr)
     if settings.get("auto_map"):
         plain = hf.ARCHITECTURES[model.family]
         print(f"Warning: the code in {model.source}'s auto_map is never run. It trains as {plain}.", file=sys.stderr)
-    if config.data.tokenizer not in ("model", model.source):
-        print(f"Warning: data.tokenizer={config.data.tokenizer} must have the ids of {model.source}.", file=sys.stderr)
-    if local and model.revision not in (None, weights.fingerprint()):
-        remedy = "Put them back, or set model.source to their new folder."
-        raise UserError(f"{folder} does not hold the weights of model.revision={model.revision}. {remedy}")
-    return replace(config, model=replace(model, revision=weights.fingerprint())) if local else config
 
 
-def _download(model: Model, names: Iterable[str]) -> Path:
+def _download(model: Model, names: Collection[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     disable_progress_bars()
-    if sys.stderr.isatty() and names is not _SMALL_FILES:
+    if sys.stderr.isatty() and "*.json" not in names:
         enable_progress_bars()
     try:
         wanted: dict[str, Any] = {"allow_patterns": list(names), "ignore_patterns": "*/*"}
@@ -127,10 +159,11 @@ def _shape(given: dict[str, Any], source: str, seq_len: int) -> Model:
     def refuse(what: str) -> UserError:
         return UserError(f"{source} has {what}, which keepstep does not implement.")
 
-    if not given:
-        raise UserError(f"{source} has no config.json. For an adapter, name its base or a merged export.")
+    def not_ours(what: str) -> NotOurs:
+        return NotOurs(f"{source} has {what}, which keepstep's decoder does not implement.")
+
     if (family := given.get("model_type")) not in hf.ARCHITECTURES:
-        raise UserError(f"{source} is a {family} model. keepstep loads {', '.join(hf.ARCHITECTURES)}.")
+        raise NotOurs(f"{source} is a {family} model, and keepstep's decoder has {', '.join(hf.ARCHITECTURES)}.")
     if given.get("architectures") not in (None, [hf.ARCHITECTURES[family]]):
         raise refuse(f"the architecture {given['architectures']}")
     rope = dict(given.get("rope_scaling") or given.get("rope_parameters") or {})
@@ -138,18 +171,19 @@ def _shape(given: dict[str, Any], source: str, seq_len: int) -> Model:
     settings = {"rms_norm_eps": 1e-6, **_DEFAULTS.get(family, {}), **given, **rope}
     for key, values in (_SUPPORTED | {"rope_type": ("default", "linear", "llama3")}).items():
         if settings.get(key, values[0]) not in values and key not in _UNREAD.get(family, ()):
-            raise refuse(f"{key}={settings[key]}")
+            raise not_ours(f"{key}={settings[key]}")
     # Qwen's own models name code that transformers has since taken in. Another's class may compute anything.
     classes = [str(name).rpartition(".")[2].lower() for name in (given.get("auto_map") or {}).values()]
     if not family.startswith("qwen") and not all(name.startswith(family) for name in classes):
-        raise UserError(f"{refuse('code of its own in auto_map')} To train it as a plain {family}, delete that key.")
+        remedy = f"Run it with {external.TRUSTING}, or delete that key to train a plain {family}."
+        raise UserError(f"{refuse('code of its own in auto_map')} {remedy}")
     if rope["rope_type"] == "llama3":  # as in transformers, one outside the scaling comes first
         key = "original_max_position_embeddings"
         if context := given.get(key) or rope.get(key) or given.get("max_position_embeddings"):
             settings[key] = context
     slides = family == "mistral" or (family.startswith("qwen") and settings.get("use_sliding_window"))
     if slides and seq_len > (window := settings.get("sliding_window", 4096) or seq_len):
-        raise UserError(f"{refuse(f'sliding_window={window}')} Try data.seq_len={window}.")
+        raise not_ours(f"sliding_window={window}, less than data.seq_len")
 
     keys = hf.COMMON_KEYS | (hf.GPT_KEYS if family == "gpt2" else hf.LLAMA_KEYS)
     scaling = {"linear": hf.ROPE_KEYS, "llama3": hf.ROPE_KEYS | hf.LLAMA3_KEYS}.get(rope["rope_type"], {})

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from keepstep.errors import UserError
 from launch import gpu_health, processes
-from launch.config import budget, layouts, optimizer, pretrained, prompts, validate, vocabulary
+from launch.config import budget, external, layouts, optimizer, own_code, pretrained, prompts, validate, vocabulary
 from launch.data import prepare
 from launch.records import exclusions
 from trainer.config import Config
 from trainer.config.dims import fewest_procs
 from trainer.data import samples, sources, tokens
+from trainer.optim import groups
 
 _FINE_TUNING_STEPS, _FINE_TUNING_BATCH = 32, 32
 
@@ -29,11 +30,14 @@ def resolve(config: Config, reread_data: bool = True) -> Config:
     validate.enough_data(config)
     validate.evaluation(config)
 
+    if config.model.is_external:
+        return budget.with_length(prompts.tokenized(external.surveyed(config)))
     config = vocabulary.fitted(config)
     model = config.model
     if model.gpt:
         model = replace(model, max_positions=model.max_positions or config.data.seq_len)
     model = replace(model, n_kv_heads=model.kv_heads, ffn_dim=model.ffn)
+    groups.check(config.optim, config.adapter.tensors(model) or model.tensors)
     return budget.with_length(prompts.tokenized(replace(config, model=model)))
 
 
@@ -52,10 +56,11 @@ def with_data(config: Config, reread: bool) -> Config:
 
 def without_data(config: Config) -> Config:
     """The part of `resolve` that needs neither the data nor the weights."""
-    config = absolute(pretrained.describe(config))
+    config = absolute(pretrained.describe_any(config))
     validate.sizes(config)
     validate.adapter(config)
     optimizer.check(config)
+    own_code.check(config)
     validate.job(config.launcher)
     listed = config.launcher.exclusions or (None if config.launcher.kind == "local" else str(exclusions.default_file()))
     hooks = {"recovery.on_event": config.recovery.on_event, "checkpoint.on_commit": config.checkpoint.on_commit}

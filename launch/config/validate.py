@@ -24,6 +24,8 @@ def sizes(config: Config) -> None:
         raise UserError("GPT-2 has no grouped heads. Set model.n_kv_heads, .head_size and .rope_scaling to null.")
     if (most := model.max_positions) and (seq_len := config.data.seq_len) > most:
         raise UserError(f"data.seq_len={seq_len} is more than model.max_positions={most}. Try data.seq_len={most}.")
+    if model.qk_norm and model.family in ("gpt2", "qwen2"):
+        raise UserError(f"transformers has no {model.family} with QK-norm to export to. Try model.family=llama.")
     if model.head_dim % 2 and not model.gpt:
         remedy = f"Try model.dim={model.dim + model.n_heads}."
         raise UserError(f"model.dim / model.n_heads is {model.head_dim}, but RoPE needs an even size. {remedy}")
@@ -80,7 +82,7 @@ def adapter(config: Config) -> None:
         if given != Adapter():
             raise UserError("The keys under `adapter` need adapter=lora or adapter=qlora.")
         return
-    if not given.targets or set(given.targets) - {"all", *model.linears}:
+    if not model.is_external and (not given.targets or set(given.targets) - {"all", *model.linears}):
         raise UserError(f"adapter.targets must be all, or some of this model's {', '.join(model.linears)}.")
     if config.parallel.tp > 1 or config.precision.is_narrow:
         name = config.precision.kind.upper() if config.precision.is_narrow else "FP8"
@@ -89,7 +91,7 @@ def adapter(config: Config) -> None:
         )
     if given.kind == "qlora" and config.parallel.kind == "zero3":
         raise UserError("DeepSpeed cannot shard 4-bit weights. Try parallel=fsdp, or adapter=lora.")
-    sharded = config.parallel.kind != "ddp" or config.parallel.pp > 1
+    sharded = config.parallel.kind != "ddp" or config.parallel.pp * config.parallel.cp > 1
     if given.kind == "qlora" and sharded and not config.launcher.python and _torch_version() < (2, 13):
         raise UserError("FSDP shards 4-bit weights only from torch 2.13. Upgrade, or try parallel=ddp or adapter=lora.")
     if given.kind == "qlora" and (odd := [layer.inputs for layer in model.linears.values() if layer.inputs % 64]):

@@ -19,6 +19,8 @@ _MOST_COMPARED = 512
 def fitted(config: Config) -> Config:
     """Fills in `model.vocab_size`, and turns `adapter.tokens` into ids."""
     model, size = config.model, tokens.Tokens(samples.folders(config)[0]).vocab_size
+    if model.source and not model.is_pretrained:  # no row has a meaning yet
+        return replace(config, model=replace(model, vocab_size=max(model.vocab, size)))
     needs_names = model.source and (config.adapter.kind != "none" or (model.vocab_size or size) < size)
     ours = _ids_by_token(samples.tokenizer_folder(config)) if needs_names else {}
     theirs = _ids_by_token(Path(config.resolved.weights or "")) if needs_names else {}
@@ -31,6 +33,9 @@ def fitted(config: Config) -> Config:
         )
     config = replace(config, model=replace(model, vocab_size=max(model.vocab_size or size, size)))
     if config.adapter.kind == "none":
+        return config
+    if model.is_external:
+        _check_external_adapter(config, has_grown=config.model.vocab > model.vocab, known=theirs)
         return config
     if config.model.vocab > max(size, _source_rows(config)):
         raise UserError("PEFT grows a base model only to its tokenizer's size. Leave out model.vocab_size.")
@@ -52,6 +57,15 @@ def fitted(config: Config) -> Config:
         problem = f"data.tokenizer adds {len(frozen)} tokens, whose rows the adapter does not train."
         print(f"Warning: {problem} Add 'adapter.tokens=[{tokens_to_train}]'.", file=sys.stderr)
     return config
+
+
+def _check_external_adapter(config: Config, has_grown: bool, known: dict[str, int]) -> None:
+    remedy = "Train the whole tables, with 'adapter.modules_to_save=[embed_tokens,lm_head]'."
+    if config.adapter.tokens:
+        raise UserError(f"adapter.tokens is only for keepstep's decoder. {remedy}")
+    has_new = has_grown or any(token not in known for token in config.data.added_tokens)
+    if has_new and len(set(config.adapter.modules_to_save)) < 2:
+        raise UserError(f"The tokenizer has tokens that {config.model.source} has never seen. {remedy}")
 
 
 def _ids_by_token(folder: Path) -> dict[str, int]:

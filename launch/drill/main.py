@@ -112,8 +112,8 @@ def _shrunk(config: Config) -> Config:
         replace(config.resolved, procs_per_node=was.procs_per_node or was.gpus or fewest_procs(config)),
     )
     layouts.check_ranks(replace(config, resolved=planned))
-    pp, replicas, shards, tp = (min(n, 2) for n in astuple(ParallelDims.of(replace(config, resolved=planned))))
-    p = replace(p, tp=tp, pp=pp, stages_per_rank=2, shards=shards if p.kind == "hsdp" else None)
+    pp, replicas, shards, tp, cp = (min(n, 2) for n in astuple(ParallelDims.of(replace(config, resolved=planned))))
+    p = replace(p, tp=tp, cp=cp, pp=pp, stages_per_rank=2, shards=shards if p.kind == "hsdp" else None)
     procs = max(min(planned.procs_per_node, 2), pp * replicas * shards * tp // nodes)
     fewest = was.min_nodes and (max(1, nodes - 1) if was.min_nodes < was.nodes else nodes)
     shape = {key: getattr(config.model, key) for key in ("family", "tie_embeddings", "rope_theta", "rope_scaling")}
@@ -122,6 +122,7 @@ def _shrunk(config: Config) -> Config:
         run=replace(config.run, dir=None),
         model=Model(dim=64, n_layers=max(2, p.stages), n_heads=4, n_kv_heads=4 if config.model.gpt else 2, **shape),
         adapter=Adapter(),
+        optim=replace(config.optim, groups=[]),  # their names may be another model's
         parallel=p,
         precision=replace(config.precision, min_width=None, first_bf16_blocks=None, last_bf16_blocks=None),
         data=Data(seq_len=32),

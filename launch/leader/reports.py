@@ -50,6 +50,6 @@ class Reports:
     def _nodes_needed(self, headroom: int) -> int:
         """The fewest nodes that the sharded state would fit on, if each rank had this many bytes to spare."""
         config = self._context.config
-        sharded = _SHARDED_BYTES * config.model.parameters if config.parallel.kind in ("fsdp", "zero3") else 0
+        sharded = _SHARDED_BYTES * config.parameters if config.parallel.kind in ("fsdp", "zero3") else 0
         ranks = sharded / (sharded / self._context.ranks + headroom + 1)
         return math.ceil(ranks / config.resolved.procs_per_node)

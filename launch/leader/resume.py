@@ -130,7 +130,7 @@ class ResumePoint:
         else:
             config = self._context.config
             fresh = "the script's own initial state" if config.script_name else "fresh weights"
-            origin = config.run.init_from or config.model.source or fresh
+            origin = config.run.init_from or (config.model.source if config.model.is_pretrained else fresh)
             unsaved = " No step had been saved." if lost else ""
             record.event("start", f"Started from {origin} on {where}.{unsaved}{again}", **about)
         if (rewind := self._context.config.resolved.rewind) and step < rewind.step:

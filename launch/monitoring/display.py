@@ -102,7 +102,7 @@ class Display:
 
 
 def _describe_training(config: Config) -> str:
-    model = f"{config.model.name}, {config.model.parameters:,} parameters"
+    model = f"{config.model.custom.get('_target_', config.model.name)}, {config.parameters:,} parameters"
     if config.adapter.kind != "none":
         model += f", {config.trained_parameters:,} in {config.adapter.kind}"
     work = f"{config.steps:,} steps of {config.train.global_batch} x {config.data.seq_len} tokens"

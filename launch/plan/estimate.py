@@ -19,6 +19,7 @@ from trainer.config.dims import fewest_procs
 from trainer.folder import RunFolder
 
 _RUNNERS_UP = 3
+_LIKE_SIZE = "Plan one of like size, with model.dim, model.n_layers and the other sizes."
 
 
 def of(config: Config, args: Sequence[str]) -> JsonDict:
@@ -54,9 +55,9 @@ def of(config: Config, args: Sequence[str]) -> JsonDict:
     if "batch" not in fixed:
         assumed["train.global_batch"] = chosen.batch
 
-    kinds: dict[tuple[Any, ...], Outcome] = {}  # the best for each (kind, tp, pp); the rest differ little
+    kinds: dict[tuple[Any, ...], Outcome] = {}  # the best for each (kind, tp, cp, pp); the rest differ little
     for outcome in (chosen, *others) if plan.days else others:
-        kinds.setdefault((outcome.layout.kind, outcome.layout.tp, outcome.layout.pp), outcome)
+        kinds.setdefault((outcome.layout.kind, outcome.layout.tp, outcome.layout.cp, outcome.layout.pp), outcome)
     runners_up = [outcome for outcome in kinds.values() if outcome is not chosen][:_RUNNERS_UP]
     sources, said_of_sources = mix.of(config, tokens, chosen.batch)
     return _figures(work, chosen, tokens, args) | {
@@ -102,7 +103,12 @@ def _with_assumptions(config: Config, named: set[str]) -> tuple[Config, dict[str
     if not cpu and config.data.seq_len == Config().data.seq_len and "data.seq_len" not in named:
         assumed["data.seq_len"] = length = min(4096, config.model.max_positions or 4096)
         config = replace(config, data=replace(config.data, seq_len=length))
-    config = pretrained.describe(config, adapter_needs_source=False)
+    if config.model.is_external:
+        raise UserError(f"The planner knows only keepstep's decoder. {_LIKE_SIZE}")
+    try:
+        config = pretrained.describe(config, adapter_needs_source=False)
+    except pretrained.NotOurs as error:
+        raise UserError(f"{error} The planner knows no other. {_LIKE_SIZE}") from None
     if not config.model.vocab_size:
         assumed["model.vocab_size"] = vocab = 257 if config.data.tokenizer == "bytes" else 128256
         config = replace(config, model=replace(config.model, vocab_size=vocab))
@@ -116,7 +122,7 @@ def _with_assumptions(config: Config, named: set[str]) -> tuple[Config, dict[str
     if config.precision.kind == "fp8" and not config.hardware.fp8_tflops:
         raise UserError(f"The {config.hardware.name} has no FP8 arithmetic. Try precision=bf16.")
     p = config.parallel  # with a deadline the node count is not known yet, so validate with one that divides
-    nodes = p.pp * (p.shards or 1) if config.plan.days else launcher.nodes
+    nodes = p.pp * p.cp * (p.shards or 1) if config.plan.days else launcher.nodes
     layouts.check(replace(config, launcher=replace(launcher, kind="slurm", nodes=nodes, procs_per_node=per_node)))
     return config, assumed
 
@@ -137,6 +143,8 @@ def _measured_correction(config: Config) -> float:
     run = RunFolder.open(config.plan.measured_run)
     if run.config().script_name:
         raise UserError(f"plan.measured_run={run.path} runs a script. Give a run of the built-in trainer.")
+    if run.config().model.is_external:
+        raise UserError(f"plan.measured_run={run.path} has another model than keepstep's decoder, which it corrects.")
     if len(rows := journal.tail(run.metrics)[1:]) < 3:
         raise UserError(f"plan.measured_run={run.path} has too few steps to measure. Let it take four or more.")
     devices = [event["device"] for event in journal.tail(run.events) if "device" in event]

@@ -40,7 +40,7 @@ def _stage(work: Work, layout: Layout, stage: Stage) -> Memory:
         gathered = in_use + 4 * trained + 4 * whole_table * (1 - 1 / tp)
     else:
         gathered = size * tables + 2 * work.block_bytes / tp
-    tokens, (saved, working) = layout.micro * work.seq_len, _block(work, layout)
+    tokens, (saved, working) = work.tokens(layout), _block(work, layout)
     head = work.table / tp if stage.head and not work.frozen else 0
     activations = tokens * (stage.in_flight * stage.layers * saved + 4 * size * work.dim * stage.head / tp)
     if layout.pp > 1:  # a stage keeps a buffer for each activation and gradient that it receives in a step
@@ -67,7 +67,9 @@ def _block(work: Work, layout: Layout) -> tuple[float, float]:
     casts = work.autocasts(layout) and size == 2 and not work.frozen
     stream = dim * (4 if casts else size)
     norms = 2 * (4 * dim * (1 + (tp > 1)) if work.cpu and not (gpt or work.compiled) else stream)
-    inner = (2 if gpt else 3 if work.compiled else 4) * work.ffn + 2 * (work.q + work.kv)
+    inner: float = (2 if gpt else 3 if work.compiled else 4) * work.ffn + 2 * (work.q + work.kv)
+    if layout.cp > 1:  # attention has its repeated and padded heads, and its result is held for both splits
+        inner += work.traded(layout) - work.q - 2 * work.kv
     if size == 2 and attends_in_fp32(work.seq_len, work.cpu):
         inner += 3 * work.q + 2 * work.kv  # all of attention at twice the size, and its output in BF16 too
     inputs = size * dim * (3 - gpt if casts and not work.compiled else 2)  # whole on each rank of a tensor group
@@ -85,5 +87,6 @@ def _block(work: Work, layout: Layout) -> tuple[float, float]:
 def _logits(work: Work, tokens: int, tp: int) -> float:
     if held := work.config.plan.logit_bytes:
         return held * tokens * work.vocab / tp
+    # Eager autograd holds the log-probabilities, their gradient and that of the logits, all in fp32.
     rows, fused = min(tokens, loss_rows(-(-work.vocab // tp), work.cpu)), work.compiled and tp == 1
-    return (2 * work.size + (0 if fused else 4)) * rows * work.vocab / tp
+    return (2 * work.size if fused else work.size + 12) * rows * work.vocab / tp

@@ -14,6 +14,7 @@ _FIELDS = {
     "parallel": "kind",
     "parallel.kind": "kind",
     "parallel.tp": "tp",
+    "parallel.cp": "cp",
     "parallel.pp": "pp",
     "parallel.schedule": "stages",
     "parallel.stages_per_rank": "stages",
@@ -28,7 +29,7 @@ def named_fields(config: Config, args: Sequence[str]) -> dict[str, Any]:
     p, train = config.parallel, config.train
     stages = p.stages_per_rank if p.schedule == "interleaved" else 1
     values: dict[str, Any] = {"kind": p.kind, "tp": p.tp, "pp": p.pp, "stages": stages, "shards": p.shards}
-    values |= {"recompute": train.recompute, "micro": train.micro_batch}
+    values |= {"cp": p.cp, "recompute": train.recompute, "micro": train.micro_batch}
     named = {_FIELDS.get(key_of(arg)) for arg in args} | ({"kind"} if p.offload_optimizer else set())
     return {field: value for field, value in values.items() if field in named and value}
 
@@ -37,7 +38,7 @@ def of_layout(config: Config, layout: Layout) -> dict[str, Any]:
     """The overrides that select `layout`. Keys at their default in both it and the config are left out."""
     p = config.parallel
     settings: dict[str, Any] = {"parallel": layout.kind}
-    for key, size in (("tp", layout.tp), ("pp", layout.pp)):
+    for key, size in (("tp", layout.tp), ("cp", layout.cp), ("pp", layout.pp)):
         if size > 1 or getattr(p, key) > 1:
             settings[f"parallel.{key}"] = size
     if layout.stages > 1:

@@ -89,7 +89,7 @@ def several(plans: Sequence[JsonDict]) -> str:
 
 def _layout(plan: JsonDict) -> str:
     layout = plan["layout"]
-    dims = "".join(f" x {key} {layout[key]}" for key in ("tp", "pp") if layout[key] > 1)
+    dims = "".join(f" x {key} {layout[key]}" for key in ("cp", "tp", "pp") if layout[key] > 1)
     stages = f" ({layout['stages']} stages each)" if layout["stages"] > 1 else ""
     return f"{layout['kind']}{dims}{stages}, micro-batch {layout['micro']}, recompute {layout['recompute']}"
 

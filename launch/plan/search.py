@@ -12,6 +12,7 @@ from launch.plan.workload import Layout, Work
 
 _FINE_TUNING_BATCH = 32
 _MOST_MICRO_TOKENS = 2**17
+_FEWEST_CONTEXT_TOKENS = 8192  # on a rank. Shorter parts would make small matmuls.
 
 
 class Outcome(NamedTuple):
@@ -110,23 +111,28 @@ class Search:
             "stages": [1, 2, 4],
             "kind": ["fsdp", "hsdp", "ddp"],
             "tp": [n for n in range(1, min(max_tp, 8) + 1) if max_tp % n == 0],
+            "cp": [n for n in (1, 2, 4, 8, 16) if n == 1 or self._is_worth_dividing(n)],
             "recompute": ["none", "selective", "full"],
             "micro": [n for n in (1, 2, 4, 8, 16, 32, 64) if n == 1 or n * work.seq_len <= _MOST_MICRO_TOKENS],
         }
         choices |= {key: [value] for key, value in self._fixed.items() if key in choices}
-        for pp, stages, kind, tp, recompute, micro in itertools.product(*choices.values()):
+        for pp, stages, kind, tp, cp, recompute, micro in itertools.product(*choices.values()):
             if pp == 1 and stages == choices["stages"][0]:
                 stages = 1
             elif pp == 1 or pp * stages > model.n_layers:
                 continue
             needless = pp > 1 and micro > 1 and micro * work.seq_len > 16384 and "micro" not in self._fixed
             needless |= kind == "hsdp" and tp == work.per_node and "kind" not in self._fixed  # the same as ddp
-            if not (needless or (kind == "zero3" and tp * pp > 1)):
-                yield Layout(kind, 1, 1, tp, pp, stages, recompute, micro, pp)
+            needless |= cp > 1 and micro > 1 and "cp" not in self._fixed and "micro" not in self._fixed
+            if not (needless or (kind == "zero3" and tp * cp * pp > 1) or work.seq_len % (tp * cp)):
+                yield Layout(kind, 1, 1, tp, pp, stages, recompute, micro, pp, cp)
+
+    def _is_worth_dividing(self, parts: int) -> bool:
+        return self._work.seq_len // parts >= _FEWEST_CONTEXT_TOKENS and self._work.model.n_heads % parts == 0
 
     def _first(self, shape: Layout, start: int, end: int) -> Layout | None:
         """`shape` on the first node count from `start` to `end`, upward or downward, that it divides."""
-        per_node, group = self._work.per_node, shape.tp * shape.pp
+        per_node, group = self._work.per_node, shape.tp * shape.cp * shape.pp
         widest = self.batch * (1 if "batch" in self._fixed else 2) // (shape.micro * shape.pp) or 1
         most = widest * group // per_node or 1
         counts = range(start, min(end, most) + 1) if start <= end else range(min(start, most), end - 1, -1)
@@ -138,12 +144,12 @@ class Search:
     def _spread(self, shape: Layout, nodes: int) -> Layout | None:
         """`shape` with data parallelism added to fill `nodes`. None if it is invalid there, or a duplicate."""
         data, odd = divmod(nodes * self._work.per_node, shape.tp * shape.pp)
-        if odd or not data:
+        if odd or not data or data % shape.cp:
             return None
         in_a_node = math.gcd(self._work.per_node // shape.tp, data)
         shards = {"ddp": 1, "hsdp": self._fixed.get("shards", in_a_node)}.get(shape.kind, data)
         unit = shape.pp if shape.stages > 1 else 1
-        passes = max(shape.pp, round(self.batch / (data * shape.micro * unit)) * unit)
+        passes = max(shape.pp, round(self.batch / (data // shape.cp * shape.micro * unit)) * unit)
         layout = shape._replace(replicas=data // shards, shards=shards, passes=passes)
         if "batch" in self._fixed:
             allowed = layout.batch == self.batch

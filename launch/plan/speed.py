@@ -48,13 +48,14 @@ class Speed:
         self.least_seconds = correction * self._flops_per_weight * work.model.n_layers * work.block / fastest  # a token
 
     def of(self, layout: Layout) -> Step:
-        work, tp, passes, tokens = self._work, layout.tp, layout.passes, layout.micro * self._work.seq_len
+        work, tp, passes, tokens = self._work, layout.tp, layout.passes, self._work.tokens(layout)
         (block, block_traffic, tp_comm), (head, head_traffic) = self._block(layout), self._head(layout)
         stage = max(work.stages(layout), key=lambda s: s.layers * (block + block_traffic + tp_comm) + s.head * head)
         arithmetic = tokens * (stage.layers * block + stage.head * head)
         traffic = tokens * (stage.layers * block_traffic + stage.head * head_traffic)
         tp_comm *= tokens * stage.layers
-        busy = arithmetic + traffic + tp_comm  # for one micro-batch
+        cp_comm = stage.layers * self._trades(layout)
+        busy = arithmetic + traffic + tp_comm + cp_comm  # for one micro-batch
 
         trained = (stage.layers * work.block_trained + (0 if work.frozen else stage.tables * work.table)) / tp
         gathers_fp8 = work.fp8 and work.config.precision.scaling == "tensorwise" and layout.kind != "zero3"
@@ -74,6 +75,7 @@ class Speed:
         waits = [passes * tp_comm, 0.0]  # indexed by whether the traffic crosses nodes
         waits[tp * layout.shards > work.per_node] += sharding
         waits[tp * layout.shards * layout.replicas > work.per_node] += all_reduce
+        waits[tp * layout.cp > work.per_node] += passes * cp_comm
         waits[not near] += sending
 
         offloaded = work.config.parallel.offload_optimizer
@@ -85,7 +87,7 @@ class Speed:
 
     def _block(self, layout: Layout) -> tuple[float, float, float]:
         """One block's seconds per token, forward and backward: arithmetic, memory traffic, and TP collectives."""
-        work, tp, tokens = self._work, layout.tp, layout.micro * self._work.seq_len
+        work, tp, tokens = self._work, layout.tp, self._work.tokens(layout)
         again = {"none": 0, "selective": work.redone, "full": 1}[layout.recompute]
         small = 1 + _RAMP / tokens + _RAMP * tp / (work.q + work.ffn) + _RAMP / work.dim
         forward = 2 * small * ((work.block - work.block_fp8) / self._rate + work.block_fp8 / self._narrow_rate)
@@ -99,6 +101,13 @@ class Speed:
         collectives = {"none": 8, "selective": 10, "full": 11}[layout.recompute]
         tp_comm = collectives * self._ring(tokens * work.dim * work.size, tp, 1, 1)
         return ((3 - work.frozen + again) * forward + attention) / tp, moved / self._bandwidth / tp, tp_comm / tokens
+
+    def _trades(self, layout: Layout) -> float:
+        """Seconds of context parallelism's all-to-alls, for one block and micro-batch. Nothing overlaps them."""
+        work, rounds = self._work, 2 + (layout.recompute != "none")
+        count = work.tokens(layout) * work.traded(layout) * work.size / layout.tp
+        rate = self._link if layout.tp * layout.cp <= work.per_node else self._card
+        return rounds * (layout.cp - 1) * (count / layout.cp / rate + 4 * self._hop)
 
     def _head(self, layout: Layout) -> tuple[float, float]:
         work, tp = self._work, layout.tp

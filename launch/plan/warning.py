@@ -13,11 +13,13 @@ from trainer.config import Config
 
 
 def of(config: Config) -> str | None:
-    """The warning, or None if the run fits or the memory of its devices is not known."""
+    """The warning, or None if the run fits or its needs or the memory of its devices are not known."""
     launcher, local = config.launcher, config.launcher.kind == "local"
     card = gpu_health.card() if local and config.train.device != "cpu" else None
     on_gpus = config.train.device != "cpu" and bool(card if local else launcher.gpus or config.hardware.name)
     if not (on_gpus or local):  # the memory of a cluster's CPU nodes is not known here
+        return None
+    if config.model.is_external:
         return None
     named, config = config.hardware.name, hardware.filled(config, card[0] if card else "")
     where = f"each {config.hardware.name}" + ("" if named else " (name your GPU with hardware=)")

@@ -1,5 +1,6 @@
 """The planner's inputs: a parallel `Layout`, and the `Work`, which holds the sizes that no layout changes."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -17,12 +18,13 @@ class Layout(NamedTuple):
     recompute: str
     micro: int  # sequences in a micro-batch
     passes: int  # micro-batches in a step, on each data-parallel rank
+    cp: int = 1  # of the replicas and shards, this many divide each sequence
 
     @classmethod
     def of(cls, config: Config) -> "Layout":
         d, p = dims.ParallelDims.of(config), config.parallel
         batch = dims.micro_batch(config), dims.passes(config, d.data)
-        return cls(p.kind, d.replicas, d.shards, d.tp, d.pp, p.stages // p.pp, config.train.recompute, *batch)
+        return cls(p.kind, d.replicas, d.shards, d.tp, d.pp, p.stages // p.pp, config.train.recompute, *batch, d.cp)
 
     @property
     def gpus(self) -> int:
@@ -30,7 +32,7 @@ class Layout(NamedTuple):
 
     @property
     def batch(self) -> int:
-        return self.replicas * self.shards * self.micro * self.passes
+        return self.replicas * self.shards // self.cp * self.micro * self.passes
 
 
 class Stage(NamedTuple):
@@ -84,9 +86,20 @@ class Work:
         self.kept_widths = sum(outputs for _, outputs in matmuls[::2])
         self.redone = sum(inputs * outputs for inputs, outputs in matmuls[1::2]) / self.block
 
+    def tokens(self, layout: Layout) -> int:
+        """Those that a tensor group holds of a micro-batch."""
+        return layout.micro * self.seq_len // layout.cp
+
+    def traded(self, layout: Layout) -> float:
+        """The widths of the queries, keys, values and results that context parallelism sends for a token."""
+        heads, kv_heads = self.model.n_heads // layout.tp, self.model.kv_heads // layout.tp
+        padded = -(-heads // layout.cp) * layout.cp
+        kv_heads = padded if padded > heads else math.lcm(kv_heads, layout.cp)
+        return 2 * (padded + kv_heads) * layout.tp * self.model.head_dim
+
     def autocasts(self, layout: Layout) -> bool:
         """Whether fp32 weights run under autocast, as in plain DDP. Other layouts gather in the compute dtype."""
-        return layout.kind == "ddp" and layout.tp * layout.pp == 1 and not self.config.precision.is_narrow
+        return layout.kind == "ddp" and layout.tp * layout.cp * layout.pp == 1 and not self.config.precision.is_narrow
 
     def stages(self, layout: Layout) -> list[Stage]:
         """The pipeline ranks that may need the most memory or time."""

@@ -17,11 +17,24 @@ from keepstep.utils import units
 from trainer.config.hardware import Hardware, Plan
 from trainer.config.resolved import Resolved as Resolved
 from trainer.config.resolved import Rewind as Rewind
-from trainer.config.schema import BelowOne, Count, Fraction, Line, Name, Natural, NonNegative, Positive, flatten, must
+from trainer.config.schema import (
+    BelowOne,
+    Call,
+    Count,
+    Fraction,
+    Line,
+    Name,
+    Natural,
+    NonNegative,
+    Positive,
+    flatten,
+    must,
+)
+from trainer.config.schema import Variable as Variable
+from trainer.config.shape import EXTERNAL_KEYS, is_hidden_matrix
 from trainer.config.shape import Adapter as Adapter
 from trainer.config.shape import Model as Model
 
-Variable = Annotated[str, must("a variable's name", re.compile(r"[A-Za-z_]\w*", re.ASCII).fullmatch)]
 Gpus = Annotated[str, must("a count, as in 8 or h100:8", re.compile(r"([\w.-]+:)?\d+").fullmatch)]
 Duration = Annotated[str, units.seconds]
 Timeout = Annotated[str, lambda text: text == "auto" or units.seconds(text)]
@@ -126,6 +139,19 @@ class Train:
 
 
 @dataclass(frozen=True)
+class Loss:
+    z_weight: NonNegative = 0.0
+    custom: Call = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Group:
+    match: Line  # a glob over the names of parameters
+    lr_scale: NonNegative = 1.0
+    weight_decay: NonNegative | None = None
+
+
+@dataclass(frozen=True)
 class Optim:
     lr: NonNegative = 1e-3
     schedule: Literal["cosine", "wsd", "linear", "constant"] = "cosine"
@@ -138,6 +164,9 @@ class Optim:
     weight_decay: NonNegative = 0.1
     grad_clip: NonNegative = 1.0
     custom: dict[Variable, int | float | bool | Line | list[float]] = field(default_factory=dict)
+    kind: Literal["adamw", "muon"] = "adamw"
+    momentum: BelowOne = 0.95
+    groups: list[Group] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -160,6 +189,7 @@ class Parallel:
     stages_per_rank: Annotated[int, must("between 2 and 1,024", lambda v: 2 <= v <= 1024)] = 2
     shards: Count | None = None
     offload_optimizer: bool = False
+    cp: Count = 1
 
     @property
     def interleaved(self) -> bool:
@@ -167,7 +197,8 @@ class Parallel:
 
     @property
     def label(self) -> str:
-        return " x ".join([self.kind, *(f"{name} {n}" for name, n in (("tp", self.tp), ("pp", self.pp)) if n > 1)])
+        sizes = {"cp": self.cp, "tp": self.tp, "pp": self.pp}
+        return " x ".join([self.kind, *(f"{name} {size}" for name, size in sizes.items() if size > 1)])
 
     @property
     def stages(self) -> int:
@@ -316,6 +347,7 @@ class Config:
     plan: Plan = field(default_factory=Plan)
     resolved: Resolved = field(default_factory=Resolved)
     script: Script = Script()  # new groups go last, since a released program may give the others by position
+    loss: Loss = field(default_factory=Loss)
 
     @property
     def steps(self) -> int:
@@ -335,25 +367,45 @@ class Config:
         return self.launcher.nodes * self.resolved.procs_per_node
 
     @property
+    def parameters(self) -> int:
+        return self.resolved.survey.parameters if self.resolved.survey else self.model.parameters
+
+    @property
     def trained_parameters(self) -> int:
+        if self.resolved.survey:
+            return self.resolved.survey.trained
         return sum(map(math.prod, self.adapter.tensors(self.model).values())) or self.model.parameters
 
     @property
+    def muon_parameters(self) -> int:
+        """Those that Muon updates. They have one moment, where AdamW's have two."""
+        if self.optim.kind != "muon":
+            return 0
+        if self.resolved.survey:
+            return self.resolved.survey.hidden
+        trained = self.adapter.tensors(self.model) or self.model.tensors
+        return sum(math.prod(shape) for name, shape in trained.items() if is_hidden_matrix(name, shape))
+
+    @property
     def checkpoint_bytes(self) -> int:
-        return 12 * self.trained_parameters  # a weight and two moments, in fp32
+        return 12 * self.trained_parameters - 4 * self.muon_parameters  # a weight and its moments, in fp32
 
     @property
     def flops_per_token(self) -> int:
         """As PaLM counts: 6 for each matmul weight (4 if frozen), plus attention. Recomputation is not counted."""
-        model = self.model
-        weights = model.n_layers * model.block_parameters + model.vocab * model.dim
-        attention = 12 * model.n_layers * model.n_heads * model.head_dim * self.data.seq_len
+        if survey := self.resolved.survey:
+            weights, attention_width = survey.active, survey.attention_width
+        else:
+            model = self.model
+            weights = model.n_layers * model.block_parameters + model.vocab * model.dim
+            attention_width = model.n_layers * model.n_heads * model.head_dim
+        attention = 12 * attention_width * self.data.seq_len
         return attention + (6 * weights if self.adapter.kind == "none" else 4 * weights + 6 * self.trained_parameters)
 
     @property
     def draws_noise(self) -> bool:
         """Whether training needs a random key for each token."""
-        return self.adapter.dropout > 0 or self.precision.kind == "nvfp4"
+        return not self.model.is_external and (self.adapter.dropout > 0 or self.precision.kind == "nvfp4")
 
     @property
     def node_timeout(self) -> float:
@@ -381,6 +433,8 @@ class Config:
             options |= {name: "..." for name in options if "export" in name or "env" in name}
         plain["recovery"]["on_event"][1:] = ["..."] * len(self.recovery.on_event[1:])
         plain["checkpoint"]["on_commit"][1:] = ["..."] * len(self.checkpoint.on_commit[1:])
+        if self.model.is_external:
+            plain["model"] = {key: plain["model"][key] for key in EXTERNAL_KEYS}
         if self.script_name:  # its arguments may hold secrets, and the built-in trainer's keys say nothing
             groups = {group: plain[group] for group in ("run", "launcher", "checkpoint", "recovery", "script", "wandb")}
             return groups | {"command": self.script_name}
@@ -390,9 +444,10 @@ class Config:
 # Prefixes of the config keys that decide the order of the samples, and of all keys that affect the training result.
 ORDER_KEYS = ("run.seed", "resolved.data", "resolved.val_data", "data.seq_len", "data.val_fraction", "data.weights")
 _TRAINING_KEYS = ("run.init_", "model.", "train.steps", "train.global_batch", "optim.", "precision.", "adapter.")
-_RESULT_KEYS = ORDER_KEYS + _TRAINING_KEYS
-# Exceptions. model.revision identifies the weights, whatever their source. optim.custom is a key only when it is empty.
-_NOT_RESULT_KEYS = ("model.name", "model.source", "optim.custom")
+_RESULT_KEYS = (*ORDER_KEYS, *_TRAINING_KEYS, "loss.")
+CUSTOM_KEYS = ("model.custom", "loss.custom", "optim.custom")  # each is a key by itself only while it is empty
+# Exceptions. model.revision identifies the weights, whatever their source.
+_NOT_RESULT_KEYS = ("model.name", "model.source", *CUSTOM_KEYS)
 
 
 def result_settings(config: Config) -> dict[str, Any]:
@@ -401,6 +456,8 @@ def result_settings(config: Config) -> dict[str, Any]:
         return {"script": config.resolved.script, "working folder": config.resolved.script_folder}
     flat = flatten(asdict(config))
     kept = {key: value for key, value in flat.items() if key.startswith(_RESULT_KEYS) and key not in _NOT_RESULT_KEYS}
+    if config.model.family == "qwen3":  # the family says it, also in runs that lack the key
+        kept["model.qk_norm"] = False
     if config.train.batch_ramp:
         kept["train.batch_ramp"] = flat["train.batch_ramp"]
         kept["train.tokens"] = config.resolved.budget  # under a ramp, a schedule by tokens is not that by steps

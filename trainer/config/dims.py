@@ -15,12 +15,16 @@ _PASSES_PER_STAGE = 4  # keeps a pipeline's bubble under a fifth of the step
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """The sizes of the device mesh, outermost first. `tp` is innermost, since neighbouring ranks share a node."""
+    """The sizes of the device mesh, outermost first. `tp` is innermost, since neighbouring ranks share a node.
+
+    `cp` is no dimension of its own. Among the replicas and shards, each `cp` neighbours divide the same sequences.
+    """
 
     pp: int
     replicas: int
     shards: int
     tp: int
+    cp: int = 1
 
     @classmethod
     def of(cls, config: Config, ranks: int | None = None) -> "ParallelDims":
@@ -28,14 +32,18 @@ class ParallelDims:
         p = config.parallel
         data = (ranks or config.ranks) // (p.tp * p.pp)
         shards = data if p.kind in ("fsdp", "zero3") else _fixed_shards(config)
-        return cls(p.pp, data // shards, shards, p.tp)
+        return cls(p.pp, data // shards, shards, p.tp, p.cp)
 
     @property
     def data(self) -> int:
-        return self.replicas * self.shards
+        """The number of shares of a batch."""
+        return self.replicas * self.shards // self.cp
 
     def data_rank(self, rank: int) -> int:
-        return rank // self.tp % self.data
+        return rank // (self.tp * self.cp) % self.data
+
+    def context_rank(self, rank: int) -> int:
+        return rank // self.tp % self.cp
 
 
 def _fixed_shards(config: Config) -> int:
@@ -47,13 +55,13 @@ def _fixed_shards(config: Config) -> int:
 
 def fewest_procs(config: Config) -> int:
     """The fewest workers on each node that the parallel layout needs."""
-    groups = config.parallel.pp * (config.parallel.shards or 1)
+    groups = config.parallel.pp * math.lcm(config.parallel.shards or 1, config.parallel.cp)
     return config.parallel.tp * groups // math.gcd(groups, config.launcher.nodes)
 
 
 def node_unit(config: Config) -> int:
     """The smallest number of nodes that the parallel layout fits. It also fits any multiple."""
-    ranks = config.parallel.tp * config.parallel.pp * _fixed_shards(config)
+    ranks = config.parallel.tp * config.parallel.pp * math.lcm(_fixed_shards(config), config.parallel.cp)
     return ranks // math.gcd(ranks, config.resolved.procs_per_node)
 
 
@@ -72,7 +80,8 @@ def micro_batch(config: Config) -> int:
     train, pp = config.train, config.parallel.pp
     # A ramp changes the number of passes, and not their size. A pipeline always makes the same number.
     batch = train.batch_ramp[0].batch if train.batch_ramp and pp == 1 else train.global_batch
-    share, most = -(-batch // ParallelDims.of(config).data), _MICRO_TOKENS // config.data.seq_len
+    share = -(-batch // ParallelDims.of(config).data)
+    most = _MICRO_TOKENS * config.parallel.cp // config.data.seq_len
     if pp == 1:
         count = -(-share // max(1, most))  # the fewest micro-batches that hold the rank's share
         return -(-share // count)
@@ -94,6 +103,8 @@ def passes(config: Config, data_ranks: int, batch: int | None = None) -> int:
 
 def fp8_layers(config: Config) -> list[str]:
     """The linear layers that use FP8: those with sizes in multiples of 16, and large enough to repay the casts."""
+    if config.resolved.survey:
+        return config.resolved.survey.narrow
     least, tp = config.precision.min_width or min(config.model.dim, 2048), config.parallel.tp
     return [
         name

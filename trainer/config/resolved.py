@@ -17,6 +17,27 @@ class Rewind:
 
 
 @dataclass(frozen=True)
+class Survey:
+    """What a trial at launch has found out about a model that is not our decoder."""
+
+    parameters: int = 0
+    trained: int = 0
+    hidden: int = 0  # the trained values that are in hidden matrices
+    active: int = 0  # the matmul weights that one token meets
+    attention_width: int = 0  # of the queries, summed over the layers
+    linears: list[str] = field(default_factory=list)  # the blocks' layers that an adapter or FP8 may replace
+    narrow: list[str] = field(default_factory=list)  # those of them that suit FP8
+    unused: list[str] = field(default_factory=list)  # modules or weights that text never reaches. They stay frozen.
+    attention: str | None = None  # transformers' attn_implementation; None: its default
+    isolates: bool = False  # whether it keeps packed samples apart, given their positions
+    logit_scale: float | None = None  # logits are the head's output times this, then capped; None: they are not
+    logit_cap: float | None = None
+    experts: int = 0  # among which a router chooses, if the model gives its routers' logits
+    experts_per_token: int = 0
+    balance_weight: float = 0.0
+
+
+@dataclass(frozen=True)
 class Resolved:
     cache_dir: str = ""
     data: str = ""  # fingerprints of contents and tokenizer, with commas between those of several sources
@@ -38,3 +59,5 @@ class Resolved:
     stop_tokens: list[int] = field(default_factory=list)  # those that end a generation
     eval_only: bool = False
     rope_keys: list[str] = field(default_factory=list)  # those of `model` that are given, in place of the source's
+    transformers_config: str = ""  # the text of the source's config.json, for model.implementation=transformers
+    survey: Survey | None = None

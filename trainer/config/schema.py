@@ -32,6 +32,9 @@ Fraction = Annotated[float, must("between 0 and 1", lambda v: 0 <= v <= 1)]
 BelowOne = Annotated[float, must("at least 0 and below 1", lambda v: 0 <= v < 1)]
 Line = Annotated[str, must("one line of text, not empty", re.compile(r"[^\x00-\x1f]+").fullmatch)]
 Name = Annotated[str, must("letters, digits, _, . and -", re.compile(r"\w[\w.-]*", re.ASCII).fullmatch)]
+Variable = Annotated[str, must("a variable's name", re.compile(r"[A-Za-z_]\w*", re.ASCII).fullmatch)]
+# `_target_` names a function, and the other keys are its arguments.
+Call = dict[Variable, int | float | bool | Line | list[int | float]]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

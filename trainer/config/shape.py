@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from trainer.config.schema import BelowOne, Count, Line, Name, Positive
+from trainer.config.schema import BelowOne, Call, Count, Line, Name, Positive
 
 Shapes = dict[str, tuple[int, ...]]
 Target = Literal["all", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+# The keys of `model` that a model of transformers, or a user's, also has. The others describe our decoder.
+EXTERNAL_KEYS = ("name", "source", "revision", "vocab_size", "implementation", "init", "trust_remote_code", "custom")
 
 
 def loss_rows(vocab: int, cpu: bool) -> int:
@@ -18,6 +21,11 @@ def loss_rows(vocab: int, cpu: bool) -> int:
 def attends_in_fp32(length: int, cpu: bool) -> bool:
     """Whether attention runs in fp32. On short sequences, a CPU's BF16 attention takes up to twice as long."""
     return cpu and length < 512
+
+
+def is_hidden_matrix(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a parameter of our decoder is a matrix in a block."""
+    return name.startswith("layers.") and len(shape) == 2
 
 
 class Linear(NamedTuple):
@@ -50,14 +58,29 @@ class Model:
     rope_low: Positive = 1.0
     rope_high: Positive = 4.0
     max_positions: Count | None = None
+    qk_norm: bool = False
+    init_std: Positive = 0.02
+    implementation: Literal["keepstep", "transformers"] = "keepstep"
+    init: Literal["pretrained", "random"] = "pretrained"
+    trust_remote_code: bool = False
+    custom: Call = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if self.family == "qwen3":
+            object.__setattr__(self, "qk_norm", True)
+
+    @property
+    def is_external(self) -> bool:
+        """Whether it is transformers' or the user's. Then no size here but `vocab` applies: see `resolved.survey`."""
+        return self.implementation == "transformers" or bool(self.custom)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self.source) and self.init == "pretrained"
 
     @property
     def gpt(self) -> bool:
         return self.family == "gpt2"
-
-    @property
-    def qk_norm(self) -> bool:
-        return self.family == "qwen3"
 
     @property
     def head_dim(self) -> int:
@@ -130,7 +153,7 @@ class Adapter:
     rank: Count = 16
     alpha: Positive = 32.0
     dropout: BelowOne = 0.0
-    targets: list[Target] = field(default_factory=lambda: ["all"])
+    targets: list[Name] = field(default_factory=lambda: ["all"])
     tokens: list[int | Line] = field(default_factory=list)  # ids, once the config is resolved
     modules_to_save: list[Literal["embed_tokens", "lm_head"]] = field(default_factory=list)
 

@@ -43,6 +43,7 @@ class Batch:
     draw: order.Draw | None = None  # of a training batch
     source_tokens: dict[str, int] = field(default_factory=dict)  # `tokens` by fingerprint, if there are several sources
     row_sources: list[str] = field(default_factory=list)  # and the fingerprint of each of this rank's sequences
+    seed: int | None = None  # for a model that draws from torch's generator. It depends on the samples of this share.
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -155,9 +156,11 @@ class Batches:
         if len(self._sources) > 1:
             rows = [phase.find(sample)[0].data for sample in self._share(chosen, shift)]
             batch = replace(batch, row_sources=rows, source_tokens=self._from_storage(partial(self._count, draw)))
+        seed = self._config.run.seed
+        if self._config.model.is_external:
+            return replace(batch, seed=xxhash.xxh3_64_intdigest(b"dropout %d" % self._share(chosen, shift).start, seed))
         if not self._config.draws_noise:
             return batch
-        seed = self._config.run.seed
         keys = torch.zeros(batch.inputs.shape[:2], dtype=torch.long)
         for row, sample in enumerate(self._share(chosen, shift)):
             keys.view(-1)[row] = xxhash.xxh3_64_intdigest(b"dropout %d" % sample, seed) >> 33

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.config.shape import Model
+from trainer.config.shape import Model, is_hidden_matrix
 from trainer.model import attention, keys, lora
 from trainer.model.block_scaled import BlockScaledLinear
-from trainer.model.loss import chunked_loss, logits_at
+from trainer.model.loss import HeadLoss, logits_at
 from trainer.model.norm import RMSNorm
 
 
@@ -66,6 +66,7 @@ class Attention(nn.Module):
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (_linear(shape, f"{x}_proj") for x in "qkvo")
         self.q_norm, self.k_norm = (RMSNorm(self.head_dim, shape.norm_eps) if shape.qk_norm else None for _ in "qk")
         self.fused = False  # one matmul for q, k and v: only for plain linear layers with unsharded weights
+        self.attend = attention.attend
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self._qkv(x, context))
@@ -73,7 +74,7 @@ class Attention(nn.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         if context.rotary is not None:
             q, k = _rotate(q, context.rotary), _rotate(k, context.rotary)
-        return _project(self.o_proj, attention.attend(q, k, v, context.isolation).flatten(2), context)
+        return _project(self.o_proj, self.attend(q, k, v, context.isolation).flatten(2), context)
 
     def _qkv(self, x: Tensor, context: Context) -> list[Tensor]:
         layers = self.q_proj, self.k_proj, self.v_proj
@@ -129,11 +130,12 @@ class Decoder(nn.Module):
         self.lm_head = nn.Linear(shape.dim, shape.vocab, bias=False) if self.last and not tied else None
         self.embed_tokens_rows: nn.Module | None = None  # an adapter's changes to some tokens' rows
         self.lm_head_rows: nn.Module | None = None
-        self.loss: Callable[..., Tensor] = chunked_loss
-        self.logits_at: Callable[[Tensor, Tensor, Tensor], Tensor] = logits_at
+        self.loss: Callable[..., Tensor] = HeadLoss()
+        self.logits_at: Callable[[Tensor, Tensor | None, Tensor], Tensor] = logits_at
+        self.own_part: Callable[[int], slice] = slice  # the tokens that it computes, of a sequence of this length
         # Engines return only the summed loss. These two give more of each forward pass of the last stage.
         self.sequence_losses: list[Tensor] | None = None  # gains the loss of each sequence
-        self.on_hidden: Callable[[Tensor, Tensor], None] | None = None  # gets the last hidden states, and the head
+        self.on_hidden: Callable[[Tensor, Tensor | None], None] | None = None  # gets the last hidden states and head
         self.compiled = False
 
     @property
@@ -144,6 +146,20 @@ class Decoder(nn.Module):
     def head(self) -> Tensor:
         return cast(nn.Linear, self.lm_head or self.embed_tokens).weight
 
+    @property
+    def embedding(self) -> nn.Module:
+        return cast(nn.Module, self.embed_tokens)
+
+    def used_outside_their_modules(self) -> list[Tensor]:
+        return [self.head]
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """By their names in a checkpoint."""
+        return dict(self.named_parameters())
+
+    def hidden_matrices(self) -> set[str]:
+        return {name for name, weight in self.weights().items() if is_hidden_matrix(name, weight.shape)}
+
     def forward(
         self, x: Tensor, targets: Tensor | None = None, positions: Tensor | None = None, noise: Tensor | None = None
     ) -> Tensor:
@@ -152,14 +168,17 @@ class Decoder(nn.Module):
         `positions` start from 0 again at each sample of a packed sequence. `noise` has a key for each token.
         """
         length = (x if targets is None else targets).shape[1]
-        rotary = None if self.shape.gpt else rotary_table(self.shape, length, x.device)
         isolation = None if positions is None else attention.isolate(positions, self.shape.head_dim, self.compiled)
-        if rotary is not None and positions is not None:
-            rotary = rotary[:, positions]
+        part = self.own_part(length)
+        targets, positions, noise = (None if t is None else t[:, part] for t in (targets, positions, noise))
+        rotary = None if self.shape.gpt else rotary_table(self.shape, length, x.device)
+        if rotary is not None:
+            rotary = rotary[:, part if positions is None else positions]
         if self.first and self.embed_tokens:
+            x = x[:, part]
             x = self.embed_tokens_rows(self.embed_tokens(x), x) if self.embed_tokens_rows else self.embed_tokens(x)
         if self.embed_positions:
-            index = torch.arange(length, device=x.device)[None] if positions is None else positions
+            index = torch.arange(length, device=x.device)[None, part] if positions is None else positions
             x = x + self.embed_positions(index)
         for number, block in self.layers.items():
             x = block(x, Context(rotary, isolation, None if noise is None else keys.mix(noise, int(number))))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,58 +23,86 @@ from keepstep.run import files
 from trainer.config import Config, Model
 from trainer.config.shape import Shapes
 from trainer.folder import RunFolder
-from trainer.model import export_tokenizer, hf, nf4, peft, pretrained
+from trainer.model import export_check, export_tokenizer, hf, nf4, peft, pretrained
 
 SHARD_VALUES = 10**9  # per file, and so in memory at once
 
 
 def export(
-    run: RunFolder, checkpoint: Path, out: Path, dtype: str, merge: bool = False, earlier: Sequence[Path] = ()
+    run: RunFolder,
+    checkpoint: Path,
+    out: Path,
+    dtype: str,
+    merge: bool = False,
+    earlier: Sequence[Path] = (),
+    check: bool = True,
 ) -> None:
-    """With `earlier` checkpoints, writes the mean of all. That takes no more memory for more of them."""
-    refuse_used(out)
+    """With `earlier` checkpoints, writes the mean of all. That takes no more memory for more of them.
+
+    With `check`, nothing is written unless transformers gets from the export the logits that the run's code gives.
+    """
     config = run.config()
-    if earlier and config.adapter.kind != "none" and not merge:
-        raise UserError("The mean of several adapters' factors is not the mean of their updates. Add --merge.")
-    if config.adapter.kind != "none" and not merge and config.resolved.rope_keys:
+    sources = open_checkpoints(config, out, [*earlier, checkpoint], merge)
+    is_adapter = config.adapter.kind != "none" and not merge
+    if is_adapter and config.resolved.rope_keys:
         raise UserError(f"An adapter cannot carry the run's model.{config.resolved.rope_keys[0]}. Add --merge.")
-    sources = [Reader.of_folder(folder, manifest.read(folder)) for folder in (*earlier, checkpoint)]
     with drafting(out) as draft:
-        if config.adapter.kind == "none":
-            _write_model(draft, config, dtype, partial(_fill_with_mean, sources))
-        elif merge:
-            _write_model(draft, config, dtype, partial(_merge, config, sources))
-        else:
-            factors = _read(sources[0], config.adapter.tensors(config.model))
+        if is_adapter:
+            factors = read(sources[0], config.adapter.tensors(config.model))
             peft.write(draft, config, {name: t.to(getattr(torch, dtype)) for name, t in factors.items()})
-        tokenizer = export_tokenizer.write(run.tokenizer, draft)
-        replies_end = export_tokenizer.stop_tokens(run.tokenizer)
-        _write_special_tokens(draft, config, tokenizer, replies_end)
-    if replies_end and config.adapter.kind != "none" and not merge:
+        else:
+            fill = (
+                partial(fill_with_mean, sources) if config.adapter.kind == "none" else partial(_merge, config, sources)
+            )
+            _write_model(draft, config, dtype, fill)
+        write_tokenizer(run, config, draft, is_adapter)
+        if check and is_adapter:  # PEFT will put it on transformers' base model
+            base = partial(_fill_from_source, config)
+            export_check.of_decoder(run, config, Path(config.resolved.weights or ""), "float32", base)
+        elif check:
+            export_check.of_decoder(run, config, draft, dtype, fill)
+
+
+def open_checkpoints(config: Config, out: Path, checkpoints: Sequence[Path], merge: bool) -> list[list[Reader]]:
+    refuse_used(out)
+    if len(checkpoints) > 1 and config.adapter.kind != "none" and not merge:
+        raise UserError("The mean of several adapters' factors is not the mean of their updates. Add --merge.")
+    return [Reader.of_folder(folder, manifest.read(folder)) for folder in checkpoints]
+
+
+def write_tokenizer(run: RunFolder, config: Config, folder: Path, is_adapter: bool) -> None:
+    tokenizer = export_tokenizer.write(run.tokenizer, folder)
+    replies_end = export_tokenizer.stop_tokens(run.tokenizer)
+    _write_special_tokens(folder, config, tokenizer, replies_end)
+    if replies_end and is_adapter:
         print(
             f"Replies end with {tokenizer.convert_ids_to_tokens(replies_end[0])}. PEFT does not read the adapter's "
             f"generation_config.json, so call generate(eos_token_id={replies_end[0]})."
         )
 
 
-def _read(readers: list[Reader], shapes: Shapes) -> dict[str, Tensor]:
+def _fill_from_source(config: Config, tensors: dict[str, Tensor]) -> None:
+    pretrained.fill(whole_shards(tensors), config)
+
+
+def read(readers: list[Reader], shapes: Shapes) -> dict[str, Tensor]:
     tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
-    load.fill(_whole_shards(tensors), readers)
+    load.fill(whole_shards(tensors), readers)
     return tensors
 
 
-def _fill_with_mean(sources: list[list[Reader]], tensors: dict[str, Tensor]) -> None:
+def fill_with_mean(sources: list[list[Reader]], tensors: dict[str, Tensor]) -> None:
     """Adds in fp32, one tensor at a time."""
     if len(sources) == 1:
-        return load.fill(_whole_shards(tensors), sources[0])
+        return load.fill(whole_shards(tensors), sources[0])
     for name, tensor in tensors.items():
         total = torch.zeros(tensor.shape)
         for readers in sources:
-            total += _read(readers, {name: tuple(tensor.shape)})[name]
+            total += read(readers, {name: tuple(tensor.shape)})[name]
         tensor.copy_(total.div_(len(sources)))
 
 
-def _whole_shards(tensors: dict[str, Tensor]) -> list[TensorShard]:
+def whole_shards(tensors: dict[str, Tensor]) -> list[TensorShard]:
     return [TensorShard(WEIGHTS + name, tuple(t.shape), Box.whole(t.shape), t) for name, t in tensors.items()]
 
 
@@ -82,44 +111,59 @@ def _merge(config: Config, sources: list[list[Reader]], tensors: dict[str, Tenso
     shapes = config.adapter.tensors(config.model)
     for name, tensor in tensors.items():
         if name in shapes:  # it has trained in full
-            _fill_with_mean(sources, {name: tensor})
+            fill_with_mean(sources, {name: tensor})
             continue
         weight, layer = torch.empty(tensor.shape), name.removesuffix(".weight")
-        pretrained.fill(_whole_shards({name: weight}), config)
+        pretrained.fill(whole_shards({name: weight}), config)
         if config.adapter.kind == "qlora" and layer.rpartition(".")[2] in config.model.linears:
             weight = nf4.dequantize(nf4.quantize(weight), torch.float32)
-        names = f"{layer}.lora_B", f"{layer}.lora_A"
-        for readers in sources if names[0] in shapes else ():
-            b, a = _read(readers, {factor: shapes[factor] for factor in names}).values()
-            weight.addmm_(b, a, alpha=config.adapter.alpha / config.adapter.rank / len(sources))
+        add_updates(weight, layer, config, shapes, sources)
         if (rows := f"{layer}_rows.delta") in shapes:
-            _fill_with_mean(sources, deltas := {rows: torch.empty(shapes[rows])})
+            fill_with_mean(sources, deltas := {rows: torch.empty(shapes[rows])})
             weight[list(map(int, config.adapter.tokens))] += deltas[rows]
         tensor.copy_(weight)
 
 
-def _write_model(folder: Path, config: Config, dtype: str, fill: Callable[[dict[str, Tensor]], None]) -> None:
-    shards, weight_map = list(_split_into_files(config.model)), dict[str, str]()
-    for number, shapes in enumerate(shards, 1):
-        tensors, views = _lay_out(config.model, shapes, getattr(torch, dtype))
-        fill(views)
-        part = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+def add_updates(weight: Tensor, layer: str, config: Config, trained: Shapes, sources: list[list[Reader]]) -> None:
+    """Adds the mean of the checkpoints' low-rank updates of a layer, if it has any."""
+    names = f"{layer}.lora_B", f"{layer}.lora_A"
+    for readers in sources if names[0] in trained else ():
+        b, a = read(readers, {factor: trained[factor] for factor in names}).values()
+        weight.addmm_(b, a, alpha=config.adapter.alpha / config.adapter.rank / len(sources))
+
+
+def write_weights(folder: Path, files: list[Shapes], tensors_of: Callable[[Shapes], dict[str, Tensor]]) -> None:
+    """Writes a file for each group of shapes, and an index if there are several."""
+    weight_map, size = dict[str, str](), 0
+    for number, shapes in enumerate(files, 1):
+        tensors = tensors_of(shapes)
+        part = f"-{number:05d}-of-{len(files):05d}" if len(files) > 1 else ""
         save_file(tensors, folder / f"model{part}.safetensors", {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, f"model{part}.safetensors")
-    if len(shards) > 1:
-        size = config.model.parameters * getattr(torch, dtype).itemsize
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        del tensors
+    if len(files) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _write_model(folder: Path, config: Config, dtype: str, fill: Callable[[dict[str, Tensor]], None]) -> None:
+    def tensors_of(shapes: Shapes) -> dict[str, Tensor]:
+        tensors, views = _lay_out(config.model, shapes, getattr(torch, dtype))
+        fill(views)
+        return tensors
+
+    write_weights(folder, list(split_into_files(config.model.tensors)), tensors_of)
     settings = hf.describe(config.model, config.data.seq_len)
     if source := config.resolved.weights and files.read_json(Path(config.resolved.weights, "config.json")):
         settings = hf.of_tuned(source, config.model, config.data.seq_len)
     (folder / "config.json").write_text(json.dumps(settings | {"dtype": dtype}, indent=2))
 
 
-def _split_into_files(shape: Model) -> Iterator[Shapes]:
+def split_into_files(tensors: Shapes) -> Iterator[Shapes]:
     """The tensors of each file. A block is never split, since Hugging Face may fuse several of its tensors."""
     shard: Shapes = {}
-    for _, group in itertools.groupby(shape.tensors.items(), lambda named: named[0].split(".")[:2]):
+    for _, group in itertools.groupby(tensors.items(), lambda named: re.sub(r"(\.\d+)\..*", r"\1", named[0])):
         shapes = dict(group)
         if shard and sum(map(math.prod, (shard | shapes).values())) > SHARD_VALUES:
             yield shard
@@ -144,9 +188,9 @@ def _write_special_tokens(folder: Path, config: Config, tokenizer: Any, replies_
     """Generation stops at the source's stop tokens, and at the one that ended our replies."""
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     generation = {}
-    if config.resolved.weights:
-        generation = files.read_json(Path(config.resolved.weights, "generation_config.json"))
-    else:
+    if config.model.is_pretrained:
+        generation = files.read_json(Path(config.resolved.weights or "", "generation_config.json"))
+    elif not config.model.custom:
         (folder / "config.json").write_text(json.dumps(files.read_json(folder / "config.json") | ids, indent=2))
     stops = generation.get("eos_token_id") or []
     stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id, *replies_end]

@@ -83,7 +83,8 @@ def describe(shape: Model, seq_len: int) -> dict[str, Any]:
     def theirs(keys: dict[str, str]) -> dict[str, Any]:
         return {their: getattr(shape, our) for our, their in keys.items()}
 
-    common = theirs(COMMON_KEYS) | {"architectures": [ARCHITECTURES[shape.family]]}
+    family = "qwen3" if shape.qk_norm else shape.family  # that is Llama with QK-norm
+    common = theirs(COMMON_KEYS) | {"model_type": family, "architectures": [ARCHITECTURES[family]]}
     if shape.gpt:
         return common | theirs(GPT_KEYS) | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
     return common | theirs(LLAMA_KEYS) | rope(shape, seq_len) | {"head_dim": shape.head_dim, "sliding_window": None}

@@ -8,19 +8,18 @@ import xxhash
 from keepstep.checkpoint.boxes import Box
 from keepstep.checkpoint.shards import TensorShard
 
-_STD = 0.02
 _BLOCK = 2**18  # values drawn from one seed: a rank draws only the blocks that its shard overlaps
 
 
-def initialize(piece: TensorShard, seed: int, n_layers: int) -> None:
+def initialize(piece: TensorShard, seed: int, n_layers: int, std: float = 0.02) -> None:
     if len(piece.shape) == 1:
         piece.tensor.fill_(0 if piece.name.endswith("bias") else 1)
         return
     if piece.name.endswith(("lora_B", "_rows.delta")):  # an adapter starts by changing nothing
         piece.tensor.zero_()
         return
-    residual = piece.name.endswith(("o_proj.weight", "down_proj.weight"))
-    std = _STD / math.sqrt(2 * n_layers) if residual else _STD
+    if piece.name.endswith(("o_proj.weight", "down_proj.weight")):  # they add to the residual stream
+        std /= math.sqrt(2 * n_layers)
     columns = piece.shape[1]
     if piece.name.endswith("lora_A"):
         std = 1 / math.sqrt(3 * columns)  # the standard deviation that PEFT gives it

@@ -70,11 +70,14 @@ class Adapted(nn.Module):
             out = F.linear(x, self.weight, self.bias)
         if not self.trains:
             return out
-        scale = self.scale
-        if noise is not None:
-            x, scale = x * kept(mix(noise, self.salt), x.shape[-1], self.dropout), scale / (1 - self.dropout)
+        scale, keeps = self.scale, self.dropout_mask(x, noise)
+        if keeps is not None:
+            x, scale = x * keeps, scale / (1 - self.dropout)
         inner = F.linear(x, self.lora_A).flatten(0, -2)
         return torch.addmm(out.flatten(0, -2), inner, self.lora_B.T, alpha=scale).view(out.shape)
+
+    def dropout_mask(self, x: Tensor, noise: Tensor | None) -> Tensor | None:
+        return None if noise is None else kept(mix(noise, self.salt), x.shape[-1], self.dropout)
 
 
 def kept(keys: Tensor, width: int, dropout: float) -> Tensor:

@@ -1,33 +1,121 @@
-"""Computes the loss: the output head and cross-entropy, in chunks of tokens, so that full logits are never held."""
+"""Computes the loss: the output head and `token_losses`, in chunks of tokens, so that full logits are never held.
 
+Autograd takes every gradient of `token_losses`, so a term that is added there is also trained on.
+"""
+
+import pkgutil
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.config import Loss
 from trainer.config.shape import loss_rows
 
 IGNORE = -100  # a target that is not trained
 
-Criterion = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+TokenLosses = Callable[[Tensor, Tensor], Tensor]  # from logits (tokens, vocabulary) and targets, a loss for each token
+Criterion = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # those losses, and their sum's gradient in the logits
+Statistics = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def softmax_statistics(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's cross-entropy, and its target's logit."""
+    cross_entropy = F.cross_entropy(logits.float(), targets, reduction="none")
+    return cross_entropy, logits.gather(1, targets[:, None]).flatten()
+
+
+def token_losses(
+    logits: Tensor,
+    targets: Tensor,
+    z_weight: float = 0.0,
+    custom: TokenLosses | None = None,
+    statistics: Statistics = softmax_statistics,
+) -> Tensor:
+    """The loss of each token, and 0 where it is not trained. Tensor parallelism brings its own `statistics`."""
+    trained, targets = targets != IGNORE, targets.clamp(min=0)
+    cross_entropy, target_logit = statistics(logits, targets)
+    losses = custom(logits.float(), targets) if custom else cross_entropy
+    if z_weight:
+        log_z = cross_entropy + target_logit
+        losses = losses + z_weight * log_z.square()
+    return losses * trained
+
+
+def objective(settings: Loss) -> partial[Tensor]:
+    """`token_losses` as a config has it for training."""
+    options = dict(settings.custom)
+    custom = partial(pkgutil.resolve_name(str(options.pop("_target_"))), **options) if options else None
+    return partial(token_losses, z_weight=settings.z_weight, custom=custom)
+
+
+def check_custom(settings: Loss, vocab: int) -> None:
+    """Raises ValueError unless a user's loss gives each token a differentiable loss of its own."""
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(6, vocab, generator=generator).requires_grad_()
+    targets = torch.randint(vocab, (6,), generator=generator)
+    custom = objective(settings).keywords["custom"]
+    losses = custom(logits, targets)
+    if getattr(losses, "shape", None) != targets.shape:
+        raise ValueError('it must return one loss for each token, as reduction="none" does')
+    if not losses.requires_grad:
+        raise ValueError("its result has no gradient")
+    if not torch.allclose(losses[:2], custom(logits[:2], targets[:2]), rtol=1e-4, atol=1e-6):
+        raise ValueError("a token's loss depends on other tokens, or on chance, so the layout would change the result")
+
+
+def losses_and_slope(logits: Tensor, targets: Tensor, losses_of: TokenLosses = token_losses) -> tuple[Tensor, Tensor]:
+    """The loss of each token in a chunk, and the gradient of their sum with respect to the logits."""
+    with torch.enable_grad():
+        logits = logits.detach().requires_grad_()
+        losses = losses_of(logits, targets)
+        (logits_grad,) = torch.autograd.grad(losses.sum(), logits)
+    return losses.detach(), logits_grad
 
 
 def loss_and_slope(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed cross-entropy of a chunk of tokens, and its gradient with respect to their logits."""
+    """Like `losses_and_slope`, with the sum of the losses."""
     losses, logits_grad = losses_and_slope(logits, targets)
     return losses.sum(), logits_grad
 
 
-def losses_and_slope(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Like `loss_and_slope`, with the loss of each token."""
-    trained, picked = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
-    log_p = logits.log_softmax(-1, dtype=torch.float32)
-    log_p_target = log_p.gather(1, picked)
-    logits_grad = log_p.exp_().mul_(trained).to(logits.dtype)
-    # The scatter comes last, so that the compiler need not hold the rows in fp32.
-    logits_grad.scatter_(1, picked, ((log_p_target.exp() - 1) * trained).to(logits.dtype))
-    return -(log_p_target * trained).flatten(), logits_grad
+class HeadLoss:
+    """A model's summed loss. With gradients on it is the training objective, and without them plain cross-entropy."""
+
+    def __init__(self, training: TokenLosses = token_losses, evaluation: TokenLosses = token_losses) -> None:
+        self.training, self.evaluation = training, evaluation
+        self._is_compiled = False
+
+    def wrap(self, wrapper: Callable[[TokenLosses], TokenLosses]) -> None:
+        self.training, self.evaluation = wrapper(self.training), wrapper(self.evaluation)
+
+    def compile(self) -> None:
+        self.wrap(partial(torch.compile, dynamic=False))
+        self._is_compiled = True
+
+    def __call__(
+        self,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        by_sequence: list[Tensor] | None = None,
+        width: int | None = None,
+    ) -> Tensor:
+        criterion = partial(losses_and_slope, losses_of=self._current())
+        return chunked_loss(hidden, head, targets, criterion, width, self._is_compiled, by_sequence)
+
+    def of_logits(self, logits: Tensor, targets: Tensor, by_sequence: list[Tensor] | None = None) -> Tensor:
+        """For a model whose head cannot be taken apart from it."""
+        losses = self._current()(logits.flatten(0, 1), targets.flatten()).view_as(targets).sum(1)
+        if by_sequence is not None:
+            by_sequence.append(losses.detach())
+        return losses.sum()
+
+    def _current(self) -> TokenLosses:
+        return self.training if torch.is_grad_enabled() else self.evaluation
 
 
 def chunked_loss(
@@ -39,7 +127,7 @@ def chunked_loss(
     static: bool = False,
     by_sequence: list[Tensor] | None = None,
 ) -> Tensor:
-    """The summed cross-entropy of `hidden @ head.T`. Chunks are sized for a vocabulary of `width`.
+    """The summed loss of the logits `hidden @ head.T`. Chunks are sized for a vocabulary of `width`.
     With `static`, their shapes do not depend on the targets, as torch.compile needs.
     `by_sequence` gains a tensor with the summed loss of each sequence."""
     device = hidden.device.type
@@ -63,9 +151,10 @@ def chunked_loss(
     return loss
 
 
-def logits_at(hidden: Tensor, head: Tensor, places: Tensor) -> Tensor:
-    """The logits at one place in each sequence."""
-    return torch.nn.functional.linear(hidden[torch.arange(len(places)), places], head)
+def logits_at(hidden: Tensor, head: Tensor | None, places: Tensor) -> Tensor:
+    """The logits at one place in each sequence. With no `head`, `hidden` holds logits."""
+    picked = hidden[torch.arange(len(places)), places]
+    return picked if head is None else F.linear(picked, head)
 
 
 class _ChunkedLoss(torch.autograd.Function):

@@ -32,26 +32,34 @@ def write(folder: Path, config: Config, factors: dict[str, Tensor]) -> None:
     whole, rows = _tables(config, factors)
     tensors |= {f"base_model.model.{name}.weight": table for name, table in whole.items()}
     tensors |= {f"base_model.model.{name}.token_adapter.trainable_tokens_delta": each for name, each in rows.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     settings: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.source,
-        "revision": None if model.source == config.resolved.weights else model.revision,
         "target_modules": list(counts),
-        "r": adapter.rank,
-        "lora_alpha": adapter.alpha,
-        "lora_dropout": adapter.dropout,
         "rank_pattern": {name: count * adapter.rank for name, count in counts.items() if count > 1},
         "alpha_pattern": {name: count * adapter.alpha for name, count in counts.items() if count > 1},
         "fan_in_fan_out": model.gpt,
-        "inference_mode": True,
     }
     if whole:
         settings["modules_to_save"] = [name.rpartition(".")[2] for name in whole]
     if rows:
         settings["trainable_token_indices"] = {name.rpartition(".")[2]: adapter.tokens for name in rows}
-    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
+    save(folder, config, tensors, settings)
+
+
+def save(folder: Path, config: Config, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
+    """`tensors` have PEFT's names, and `settings` are those of its keys that depend on the model."""
+    model, adapter = config.model, config.adapter
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    common = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model.source,
+        "revision": None if model.source == config.resolved.weights else model.revision,
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "lora_dropout": adapter.dropout,
+        "inference_mode": True,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(common | settings, indent=2))
 
 
 def _tables(config: Config, trained: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

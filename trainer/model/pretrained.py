@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -12,7 +13,7 @@ from keepstep.errors import UserError
 from keepstep.run import storage
 from trainer.config import Config
 from trainer.model import hf, nf4
-from trainer.model.stored import Entry, Stored
+from trainer.model.stored import Stored
 
 _BLOCK = 4096  # rows that are read at once
 
@@ -32,7 +33,8 @@ def fill(pieces: Sequence[TensorShard], config: Config, waiter: storage.Waiter |
                 shard.shape[0] > entry.shape[0]
                 and shard.name.removeprefix(WEIGHTS).partition(".")[0] in config.model.tables
             ):
-                _fill_grown(shard, entry)
+                with safe_open(entry.file, "pt") as file:
+                    fill_grown(shard, file.get_slice(entry.name), entry.shape[0])
                 continue
             columns = [slice(None)] if packed else map(slice, shard.box.offset[1:], shard.box.end[1:])
             index = (slice(first, first + shard.box.size[0]), *columns)
@@ -42,18 +44,17 @@ def fill(pieces: Sequence[TensorShard], config: Config, waiter: storage.Waiter |
                 shard.tensor.copy_(nf4.quantize(values.to(shard.tensor.device)) if packed else values)
 
 
-def _fill_grown(shard: TensorShard, entry: Entry) -> None:
+def fill_grown(shard: TensorShard, whole: Any, stored_rows: int) -> None:
     """For an embedding or a head with added tokens. Their rows start as the mean of the others, as in transformers."""
-    (first, left), (end, right), stored_rows = shard.box.offset, shard.box.end, entry.shape[0]
+    first, end = shard.box.offset[0], shard.box.end[0]
+    columns = tuple(map(slice, shard.box.offset[1:], shard.box.end[1:]))
     kept = max(0, min(end, stored_rows) - first)
-    with safe_open(entry.file, "pt") as file:
-        whole = file.get_slice(entry.name)
-        if kept:
-            shard.tensor[:kept] = whole[first : first + kept, left:right]
-        if end > stored_rows:
-            blocks = (whole[start : min(stored_rows, start + _BLOCK)] for start in range(0, stored_rows, _BLOCK))
-            total = torch.stack([block.double().sum(0) for block in blocks]).sum(0)
-            shard.tensor[kept:] = (total / stored_rows)[left:right].float()
+    if kept:
+        shard.tensor[:kept] = whole[slice(first, first + kept), *columns]
+    if end > stored_rows:
+        blocks = (whole[start : min(stored_rows, start + _BLOCK)] for start in range(0, stored_rows, _BLOCK))
+        total = torch.stack([block.double().sum(0) for block in blocks]).sum(0)
+        shard.tensor[kept:] = (total / stored_rows)[columns].float()
 
 
 def _open(config: Config) -> Stored:

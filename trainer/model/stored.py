@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ class Stored:
             unused.pop(self._name_of(place), None)
         if head := unused.pop("lm_head.weight", None):
             table = self.find(hf.place(shape, "embed_tokens.weight"))
-            if len({_sample(e, e.start) + _sample(e, e.end - _SAMPLE) for e in (head, table)}) > 1:
+            if not are_alike([head, table]):
                 raise UserError(
                     f"{self._folder} has tie_word_embeddings, but its lm_head differs from its embedding. "
                     "Set that to false in its config.json."
@@ -91,6 +91,17 @@ class Stored:
                     raise ValueError("it is cut short")
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is not a complete safetensors file ({error}). Download it again.") from None
+
+
+def are_alike(entries: Sequence[Entry]) -> bool:
+    """Whether tensors begin and end with the same bytes."""
+    return len(entries) < 2 or len({_sample(e, e.start) + _sample(e, e.end - _SAMPLE) for e in entries}) == 1
+
+
+def description_hash(folder: Path) -> str:
+    """A hash of what says how the model computes: config.json, and any code."""
+    names = ["config.json", *sorted(name for name in storage.names(folder) if name.endswith(".py"))]
+    return xxhash.xxh3_64_hexdigest(b"".join((folder / name).read_bytes() for name in names))
 
 
 def rows(entry: Entry, numbers: Iterable[int]) -> NDArray[np.float32]:

@@ -1,1 +1,1 @@
-"""The optimizers (`adamw`, or a user's own through `custom`), and the learning rate `schedule`."""
+"""The optimizers (`adamw`, `muon`, or a user's own through `custom`), their `groups`, and the rate's `schedule`."""

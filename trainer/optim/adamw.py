@@ -10,22 +10,26 @@ import torch
 from torch import Tensor
 
 from trainer.config import Optim
+from trainer.optim.groups import Rates, default_rates, grouped
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class AdamW:
-    def __init__(self, weights: Sequence[Tensor], settings: Optim) -> None:
+    def __init__(self, weights: Sequence[Tensor], settings: Optim, rates: Sequence[Rates] | None = None) -> None:
         self._settings = settings
+        self._groups = grouped(weights, rates or default_rates(settings, weights))
         self.moments = {key: [torch.zeros_like(weight) for weight in weights] for key in MOMENTS}
         self.updates = torch.zeros((), device=weights[0].device)
 
     def step(self, weights: Sequence[Tensor], gradients: Sequence[Tensor], lr: float) -> None:
         self.updates += 1
         s = self._settings
-        for matrices in (True, False):  # only matrices get weight decay
-            if chosen := [i for i, weight in enumerate(weights) if weight.numel() and (weight.ndim > 1) == matrices]:
-                w, g, m, v = ([tensors[i] for i in chosen] for tensors in (weights, gradients, *self.moments.values()))
-                steps, decay = [self.updates] * len(w), s.weight_decay if matrices else 0.0
-                rates: dict[str, Any] = {"lr": lr, "beta1": s.beta1, "beta2": s.beta2, "weight_decay": decay}
-                torch._fused_adamw_(w, g, m, v, [], steps, eps=s.eps, amsgrad=False, maximize=False, **rates)
+        for (scale, decay), chosen in self._groups.items():
+            w, g, m, v = ([tensors[i] for i in chosen] for tensors in (weights, gradients, *self.moments.values()))
+            steps = [self.updates] * len(w)
+            rates: dict[str, Any] = {"lr": lr * scale, "beta1": s.beta1, "beta2": s.beta2, "weight_decay": decay}
+            torch._fused_adamw_(w, g, m, v, [], steps, eps=s.eps, amsgrad=False, maximize=False, **rates)
+
+    def moments_of(self, number: int) -> dict[str, Tensor]:
+        return {key: tensors[number] for key, tensors in self.moments.items()}

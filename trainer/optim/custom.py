@@ -11,6 +11,7 @@ from torch import Tensor
 from keepstep.errors import UserError
 from trainer.config import Optim
 from trainer.config.dims import ParallelDims
+from trainer.optim.groups import Rates, default_rates
 
 
 def probe(settings: Optim, device: torch.device | str) -> dict[str, Any]:
@@ -67,34 +68,46 @@ def _stepped(settings: Optim, values: Tensor) -> Tensor:
     return matrix
 
 
-def _build(weights: Sequence[Tensor], settings: Optim) -> Any:
+def _build(weights: Sequence[Tensor], settings: Optim, rates: Sequence[Rates] | None = None) -> Any:
+    """The first two groups are always there, even if empty: the matrices, and the rest. `optim.groups` adds others."""
     options: dict[str, Any] = {"lr": settings.lr, **settings.custom}
-    groups = [
-        {"params": [w for w in weights if w.numel() and (w.ndim > 1) == matrices], "weight_decay": decay}
-        for matrices, decay in ((True, settings.weight_decay), (False, 0.0))
-    ]
+    rates, groups = rates or default_rates(settings, weights), list[dict[str, Any]]()
+    members: dict[tuple[bool, Rates], list[Tensor]] = {
+        (True, Rates(1, settings.weight_decay)): [],
+        (False, Rates(1, 0)): [],
+    }
+    for weight, own in zip(weights, rates, strict=True):
+        if weight.numel():
+            members.setdefault((weight.ndim > 1, own), []).append(weight)
+    for (_, own), params in members.items():
+        groups.append({"params": params, "weight_decay": own.weight_decay})
+        if own.lr_scale != 1:
+            groups[-1]["lr"] = settings.lr * own.lr_scale
     return pkgutil.resolve_name(options.pop("_target_"))(groups, **options)
 
 
 class Custom:
     """A user's optimizer behind the interface of `AdamW`. It sees only this rank's shard of each weight."""
 
-    def __init__(self, weights: Sequence[Tensor], settings: Optim) -> None:
+    def __init__(self, weights: Sequence[Tensor], settings: Optim, rates: Sequence[Rates] | None = None) -> None:
         state = probe(settings, weights[0].device)
         self._step = state.pop("step", None)
         self.moments = {key: [torch.zeros_like(weight) for weight in weights] for key in state}
         self.updates = torch.zeros(())
         self._weights = [weight.detach() for weight in weights]
-        self._optimizer = _build(self._weights, settings)
-        rates = (float(group.get("lr", settings.lr)) for group in self._optimizer.param_groups)
-        self._factors = [rate / settings.lr if settings.lr else 1.0 for rate in rates]  # it may give a group its own
+        self._optimizer = _build(self._weights, settings, rates)
+        peaks = (float(group.get("lr", settings.lr)) for group in self._optimizer.param_groups)
+        self._factors = [peak / settings.lr if settings.lr else 1.0 for peak in peaks]  # it may give a group its own
+
+    def moments_of(self, number: int) -> dict[str, Tensor]:
+        return {key: tensors[number] for key, tensors in self.moments.items()}
 
     def step(self, weights: Sequence[Tensor], gradients: Sequence[Tensor], lr: float) -> None:
         states = self._optimizer.state
         for number, own in enumerate(self._weights):
             own.data, own.grad = weights[number], gradients[number]
             if self.updates:  # in the first step, the optimizer creates its own state
-                states[own] = {key: tensors[number] for key, tensors in self.moments.items()}
+                states[own] = self.moments_of(number)
                 if isinstance(self._step, Tensor):
                     states[own]["step"] = self.updates.to(self._step, copy=True)
                 elif self._step is not None:

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from trainer.config import Config
 from trainer.model.decoder import Decoder
-from trainer.model.loss import chunked_loss, losses_and_slope
+from trainer.model.loss import HeadLoss
+from trainer.parallel.models import LanguageModel
 
 _HOOKS = "respect_saved_tensors_hooks"
 _MATMULS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "aten::_scaled_mm_v2")
@@ -30,7 +30,7 @@ _TORCHAO_CALLS = (
 )
 
 
-def tune(model: Decoder, config: Config, device: torch.device) -> None:
+def tune(model: LanguageModel, config: Config, device: torch.device) -> None:
     """Wraps each block's `forward` itself, so that the hooks that gather its weights stay outside the wrapper."""
     train, options = config.train, dict[str, Any]()
     model.compiled = compiled = train.compiles(device.type == "cuda")
@@ -42,13 +42,18 @@ def tune(model: Decoder, config: Config, device: torch.device) -> None:
         options["context_fn"] = _save_attention  # torch 2.13 cannot compile a DTensor block that recomputes it on a CPU
     if compiled:
         _allow_caching(config)
-    if compiled and config.parallel.tp == 1:  # a tensor group has its own loss
-        model.loss = partial(chunked_loss, criterion=torch.compile(losses_and_slope, dynamic=False), static=True)
+    if compiled and isinstance(model.loss, HeadLoss):  # our decoder's tensor group has its own loss
+        model.loss.compile()
+    # Other models may draw random numbers, break the graph, and get each packed sample as a sequence of its own.
+    options["preserve_rng_state"] = not isinstance(model, Decoder)
+    fullgraph, dynamic = isinstance(model, Decoder), not isinstance(model, Decoder) and model.unpacks
     for block in model.blocks:
         if train.recompute != "none":
-            block.forward = _recomputed(block.forward, options)  # type: ignore[method-assign]
+            block.forward = _recomputed(block.forward, options)
         if compiled:
-            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
+            block.forward = torch.compile(block.forward, fullgraph=fullgraph, dynamic=dynamic)
+    if not isinstance(model, Decoder):
+        model.give_all_weights_gradients()
 
 
 def _allow_caching(config: Config) -> None:
@@ -71,9 +76,8 @@ def _allow_caching(config: Config) -> None:
 
 
 def _recomputed(forward: Callable[..., Tensor], options: dict[str, Any]) -> Callable[..., Tensor]:
-    def recomputed(*args: Any) -> Tensor:
-        # No block draws from torch's generator.
-        out: Tensor = checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **options)
+    def recomputed(*args: Any, **kwargs: Any) -> Tensor:
+        out: Tensor = checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
         return out
 
     return recomputed

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from keepstep.checkpoint.shards import TensorShard
 from trainer.data.batches import Batch
-from trainer.model.decoder import Decoder
 from trainer.parallel.meters import Meters
+from trainer.parallel.models import LanguageModel
 
 
 class Engine(Protocol):
@@ -17,7 +17,7 @@ class Engine(Protocol):
     """
 
     meters: Meters
-    model: Decoder  # in a pipeline, this rank's last stage
+    model: LanguageModel  # in a pipeline, this rank's last stage
 
     def backward(self, batch: Batch) -> Tensor:
         """Computes the gradient of the mean loss over `batch.tokens`. Returns this rank's summed loss."""

@@ -9,6 +9,7 @@ import torch
 
 from keepstep.world import World
 from trainer.config import Config
+from trainer.external import building
 from trainer.parallel.engine import Engine
 from trainer.parallel.native import NativeEngine, needs_mesh
 
@@ -22,6 +23,10 @@ def build(config: Config, world: World) -> Engine:
         from trainer.parallel.zero3 import Zero3Engine
 
         kind = Zero3Engine
+    if config.model.is_external and world.device.type == "cpu":
+        # With several threads, the gradient of an indexing, as in a mixture of experts, is summed in any order.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     engine = kind(config, world)
     world.wait_forever()
     return engine
@@ -31,7 +36,7 @@ def preload(config: Config) -> None:
     """Imports in the fork server what each worker would import on first use."""
     on_gpus, zero3 = config.train.device != "cpu" and torch.cuda.is_available(), config.parallel.kind == "zero3"
     os.environ["DS_ACCELERATOR"] = "cuda" if on_gpus else "cpu"
-    traces = config.train.recompute != "none" or config.optim.custom
+    traces = config.train.recompute != "none" or config.optim.custom or config.model.is_external
     wanted = {
         "torch._dynamo": needs_mesh(config) or traces or on_gpus,
         **dict.fromkeys(_COMPILER, config.train.compiles(on_gpus)),
@@ -44,4 +49,6 @@ def preload(config: Config) -> None:
     logging.disable(logging.WARNING)  # torchao complains of each optional kernel that it lacks
     for module in filter(wanted.get, wanted):
         importlib.import_module(module)
+    if config.model.implementation == "transformers":
+        building.preload(config)
     logging.disable(logging.NOTSET)

@@ -1,43 +1,44 @@
 """FP8 matmuls in the blocks, through torchao."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchao.float8 import Float8LinearConfig, float8_linear, precompute_float8_dynamic_scale_for_fsdp
-from torchao.float8.float8_linear_utils import swap_linear_layers
 
 from keepstep.errors import UserError
 from trainer.config import Config
 from trainer.config.dims import fp8_layers
-from trainer.model.decoder import Decoder
+from trainer.parallel.models import LanguageModel
 
 rescale = precompute_float8_dynamic_scale_for_fsdp  # one reduction for all weights, in place of one at each gather
 
 
-def convert(model: Decoder, config: Config, device: torch.device, shards: int = 1) -> None:
+def convert(model: LanguageModel, config: Config, device: torch.device, shards: int = 1) -> None:
     """Converts linear layers to FP8. FSDP also gathers in FP8, if scaling is tensorwise and the `shards` are equal."""
     if device.type == "cuda":
         _require_fp8(device)
     recipe = replace(Float8LinearConfig.from_recipe_name(config.precision.scaling), emulate=device.type != "cuda")
-    for name in fp8_layers(config):
-        layer = config.model.linears[name]
-        even = layer.outputs % (shards * (1 if layer.split else config.parallel.tp)) == 0
+    names, tp = fp8_layers(config), config.parallel.tp
+
+    def narrowed(name: str, layer: nn.Linear) -> nn.Module:
+        has_whole_rows = not config.model.is_external and config.model.linears[name].split
+        even = layer.out_features % (shards * (1 if has_whole_rows else tp)) == 0
         gathered = shards > 1 and even and config.precision.scaling == "tensorwise"
-        options = replace(recipe, enable_fsdp_float8_all_gather=gathered)
-        swap_linear_layers(
-            model,
-            partial(Float8Linear.from_float, config=options),
-            module_filter_fn=lambda _, path, name=name: path.endswith(f".{name}"),
-        )
+        return cast(nn.Module, Float8Linear.from_float(layer, replace(recipe, enable_fsdp_float8_all_gather=gathered)))
+
+    for block in model.blocks:
+        for path, layer in list(block.named_modules()):
+            if (name := path.rpartition(".")[2]) in names and type(layer) is nn.Linear:
+                block.set_submodule(path, narrowed(name, layer))
 
 
 class Float8Linear(float8_linear.Float8Linear):  # type: ignore[misc]
     """torchao's layer, with its matmul behind a function that AOTAutograd's cache can name."""
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)  # as autocast would
         out: Tensor = matmul(x, self.weight.t(), self.linear_mm_config, self.config)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 

@@ -1,6 +1,5 @@
 """A model over a mesh of pipeline, replica, shard and tensor dimensions. FSDP2 reduces all its gradients."""
 
-from dataclasses import asdict
 from functools import partial
 from typing import Any, cast
 
@@ -15,51 +14,61 @@ from keepstep.world import World
 from trainer.config import Config
 from trainer.config.dims import ParallelDims, passes, stage_layers
 from trainer.data.batches import Batch
-from trainer.model import lora
 from trainer.model.decoder import Decoder
-from trainer.parallel import blocks, precision, tensor
+from trainer.parallel import blocks, context, models, precision, tensor, tensor_plan
 from trainer.parallel.meters import Meters
-from trainer.parallel.param_shard import Copies, ParamShard, local
+from trainer.parallel.param_shard import Copies, ParamShard
+from trainer.parallel.whole_matrices import Owners
 
 _TIED = ("embed_tokens.weight", "embed_tokens_rows.delta")  # in a tied model, both ends of a pipeline have them
 
 
 class Mesh:
-    """The `native.Spread` for FSDP, HSDP, tensor and pipeline parallelism. On the meta device until `allocate`."""
+    """The `native.Spread` for FSDP, HSDP, tensor, context and pipeline parallelism. On meta until `allocate`."""
 
     def __init__(self, config: Config, world: World) -> None:
         self._config, self._device = config, world.device
         self._dims = dims = ParallelDims.of(config, world.size)
-        sizes = asdict(dims)
+        sizes = {"pp": dims.pp, "replicas": dims.replicas, "shards": dims.shards, "tp": dims.tp}
         self._mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         layers = stage_layers(config.model.n_layers, config.parallel.stages)
         self._stage_numbers = range(self._mesh.get_local_rank("pp"), len(layers), dims.pp)
-        with torch.device("meta"):
-            self.stages = [Decoder(config.model, layers[number]) for number in self._stage_numbers]
+        self.stages = [models.build(config, layers[number]) for number in self._stage_numbers]
+        self._partial: list[str] = []  # weights of which each rank of a tensor group gets a part of the gradient
+        context_group = context.group(dims, world) if dims.cp > 1 else None
         for stage in self.stages:
-            lora.adapt(stage, config)
             precision.convert(stage, config, world.device, dims.shards)
-            if dims.tp > 1:
+            if dims.tp > 1 and isinstance(stage, Decoder):
                 tensor.split(stage, self._mesh["tp"])
+            elif dims.tp > 1 and not isinstance(stage, Decoder):
+                self._partial = tensor_plan.split(stage, self._mesh["tp"])
+            if context_group:
+                context.split(cast(Decoder, stage), context_group)
             blocks.tune(stage, config, world.device)
         self.meters = Meters(self.stages, world.device)
-        self._places = {name: self._place(name, p) for stage in self.stages for name, p in stage.named_parameters()}
+        weights = {name: weight for stage in self.stages for name, weight in stage.weights().items()}
+        self._tensor_dims = {name: _tensor_dim(weight) for name, weight in weights.items()}
         for stage in self.stages:
             self._shard(stage)
         self.meters.time_the_gaps()
+        self._stage_size = world.size // dims.pp
+        self._stage_rank = world.rank % self._stage_size
+        self.owners = Owners(self._stage_group(), self._stage_rank, self._stage_size, self._owned_by)
 
     def holdings(self) -> list[ParamShard]:
-        return [ParamShard(n, p, *self._places[n]) for stage in self.stages for n, p in stage.named_parameters()]
+        weights = (named for stage in self.stages for named in stage.weights().items())
+        return [ParamShard(n, w, self._held_by(n, w.shape, self._stage_rank), self._copies(n)) for n, w in weights]
 
     def allocate(self) -> None:
         for stage in self.stages:
-            stage.to_empty(device=self._device)
+            models.allocate_sharded(stage, self._device)
         self._params = {param.name: param for param in self.holdings()}
+        assert all(param.box.size == param.weight.shape for param in self._params.values())
         if self._dims.pp > 1:
             from trainer.parallel.pipeline import Pipeline
 
             stages, count = (
-                dict(zip(self._stage_numbers, self.stages, strict=True)),
+                dict(zip(self._stage_numbers, cast(list[Decoder], self.stages), strict=True)),
                 passes(self._config, self._dims.data),
             )
             self._pipeline = Pipeline(stages, self._config, count, self._mesh.get_group("pp"), self._device)
@@ -77,6 +86,8 @@ class Mesh:
             loss = model(*micro)
             (loss / batch.tokens).backward()
             total += loss.detach()
+        for name in self._partial:
+            dist.all_reduce(self._params[name].gradient, group=self._mesh.get_group("tp"))
         return self._count_once(total)
 
     def evaluate(self, batch: Batch) -> Tensor:
@@ -101,7 +112,7 @@ class Mesh:
         """Zeroes the loss on all but the first rank of a tensor group, since they all computed the same one."""
         return loss.zero_() if self._mesh.get_local_rank("tp") else loss
 
-    def _shard(self, stage: Decoder) -> None:
+    def _shard(self, stage: models.LanguageModel) -> None:
         mesh = self._mesh["replicas", "shards"] if self._dims.replicas > 1 else self._mesh["shards"]
         dtype = None if self._config.precision.kind == "fp32" else torch.bfloat16
         options: dict[str, Any] = {"mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)}
@@ -113,20 +124,38 @@ class Mesh:
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
 
-    def _place(self, name: str, parameter: Tensor) -> tuple[Box, list[Copies]]:
-        """The box of a parameter that this rank will hold, and its replica groups. Call it before FSDP shards it."""
-        mesh, dims, box = self._mesh, self._dims, Box.whole(parameter.shape)
+    def _stage_group(self) -> dist.ProcessGroup | None:
+        """The ranks that share this one's layers, where an optimizer needs them and they are not all ranks."""
+        if self._dims.pp == 1 or self._config.optim.kind != "muon":
+            return None
+        return init_device_mesh(self._device.type, (self._dims.pp, self._stage_size)).get_group(1)
+
+    def _held_by(self, name: str, shape: torch.Size, stage_rank: int) -> Box:
+        dims, box = self._dims, Box.whole(shape)
+        if (dim := self._tensor_dims[name]) is not None:
+            box = box.share(stage_rank % dims.tp, dims.tp, dim)
+        return box.share(stage_rank // dims.tp % dims.shards, dims.shards)
+
+    def _owned_by(self, param: ParamShard, stage_rank: int) -> Box:
+        """`ParamShard.owned` of a block's parameter, on any rank of this stage."""
+        dims, box = self._dims, self._held_by(param.name, param.parameter.shape, stage_rank)
+        box = box.share(stage_rank // (dims.tp * dims.shards), dims.replicas)
+        return box.share(stage_rank % dims.tp, dims.tp) if self._tensor_dims[param.name] is None else box
+
+    def _copies(self, name: str) -> list[Copies]:
+        mesh, dims = self._mesh, self._dims
         replicated_over = ["replicas"] if dims.replicas > 1 else []
-        for placement in getattr(parameter, "placements", ()):
-            if placement.is_shard():
-                box = box.share(mesh.get_local_rank("tp"), dims.tp, placement.dim)
-            else:
-                replicated_over.append("tp")
-        assert box.size == local(parameter).shape
+        if dims.tp > 1 and self._tensor_dims[name] is None:
+            replicated_over.append("tp")
         groups = map(mesh.get_group, replicated_over)
         copies = [Copies(group.rank(), group.size(), partial(dist.all_reduce, group=group)) for group in groups]
         if name in _TIED and dims.pp > 1 and self._config.model.tie_embeddings:
             from trainer.parallel.pipeline import add_ends
 
             copies.append(Copies(min(1, mesh.get_local_rank("pp")), 2, partial(add_ends, mesh.get_group("pp"))))
-        return box.share(mesh.get_local_rank("shards"), dims.shards), copies
+        return copies
+
+
+def _tensor_dim(weight: Tensor) -> int | None:
+    """The dimension that tensor parallelism divides. Call it before FSDP shards the weight."""
+    return next((placement.dim for placement in getattr(weight, "placements", ()) if placement.is_shard()), None)

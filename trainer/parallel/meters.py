@@ -8,18 +8,19 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from keepstep.utils.stopwatch import Activity, Lap, Stopwatch
-from trainer.model.decoder import Decoder
+from trainer.external.wrapper import first_tensor
+from trainer.parallel.models import LanguageModel
 from trainer.parallel.param_shard import local
 
 
 class Meters:
-    def __init__(self, stages: Sequence[Decoder], device: torch.device) -> None:
+    def __init__(self, stages: Sequence[LanguageModel], device: torch.device) -> None:
         self._stages, self.stopwatch = stages, Stopwatch(device)
         self._blocks = [block for stage in stages for block in stage.blocks]
         self._gradient_hooks: list[RemovableHandle] = []
         self._produced_bad, self._received_bad = torch.zeros(2, dtype=torch.bool, device=device)
         for block in self._blocks:  # inside the block's hooks, where FSDP waits for others
-            block.forward = self._timed("forward", block.forward, "compute")  # type: ignore[method-assign]
+            block.forward = self._timed("forward", block.forward, "compute")
         for stage in stages:
             if not (stage.first and stage.last):
                 stage.register_forward_hook(self._watch_stage)
@@ -100,13 +101,15 @@ class Meters:
         def wait(_: object) -> None:
             self.stopwatch.switch("communication")
 
-        def edged(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if (out := forward(x, *args, **kwargs)).grad_fn:
+        def edged(*args: Any, **kwargs: Any) -> Tensor:
+            result = forward(*args, **kwargs)
+            x, out = first_tensor((args, kwargs)), first_tensor(result)
+            if out.grad_fn:
                 out.register_hook(wait)
                 out.grad_fn.register_prehook(lambda _: self.stopwatch.switch("compute"))
                 if x.grad_fn:
                     x.register_hook(wait)
-            return out
+            return result
 
         return edged
 

@@ -13,19 +13,23 @@ from keepstep.world import World
 from trainer.config import Config
 from trainer.config.dims import ParallelDims
 from trainer.data.batches import Batch
-from trainer.model.decoder import Decoder
 from trainer.optim.adamw import AdamW
 from trainer.optim.custom import Custom, check_sharding
+from trainer.optim.groups import rates_of
+from trainer.optim.muon import Muon
 from trainer.parallel.meters import Meters
+from trainer.parallel.models import LanguageModel, seed_dropout
 from trainer.parallel.param_shard import ParamShard
 from trainer.parallel.replicas import Replicas
+from trainer.parallel.whole_matrices import Owners, WholeMatrices
 
 
 class Spread(Protocol):
     """A rank's part of the model. After `backward`, all copies of a gradient hold its global sum."""
 
-    stages: list[Decoder]
+    stages: list[LanguageModel]
     meters: Meters
+    owners: Owners
 
     def allocate(self) -> None: ...
 
@@ -41,7 +45,7 @@ class Spread(Protocol):
 
 def needs_mesh(config: Config) -> bool:
     parallel = config.parallel
-    return parallel.kind != "ddp" or parallel.tp * parallel.pp > 1 or config.precision.is_narrow
+    return parallel.kind != "ddp" or parallel.tp * parallel.cp * parallel.pp > 1 or config.precision.is_narrow
 
 
 class NativeEngine:
@@ -60,13 +64,25 @@ class NativeEngine:
         self._params = [param for param in self._spread.holdings() if param.trains]
         self._addresses: list[int] = []
         self._shards: list[TensorShard] = []
-        if config.optim.custom:
-            check_sharding(config.optim, ParallelDims.of(config, world.size), world.device)
-        kind = Custom if config.optim.custom else AdamW
-        self._optimizer = kind([param.weight.zero_() for param in self._params], config.optim)
+        self._optimizer = self._build_optimizer(config)
+
+    def _build_optimizer(self, config: Config) -> AdamW | Muon | Custom:
+        weights, settings = [param.weight.zero_() for param in self._params], config.optim
+        rates = [rates_of(settings, param.name, param.weight.ndim) for param in self._params]
+        if settings.custom:
+            check_sharding(settings, ParallelDims.of(config, self._world.size), self._world.device)
+            return Custom(weights, settings, rates)
+        if settings.kind == "adamw":
+            return AdamW(weights, settings, rates)
+        names = {name for stage in self._spread.stages for name in stage.hidden_matrices()}
+        hidden = {number: param for number, param in enumerate(self._params) if param.name in names}
+        whole = WholeMatrices(hidden, self._spread.owners, self.meters.stopwatch)
+        shapes = {number: tuple(param.parameter.shape) for number, param in hidden.items()}
+        return Muon(weights, settings, rates, shapes, whole.map)
 
     def backward(self, batch: Batch) -> Tensor:
         faults.point("backward", engine=self, batch=batch)
+        seed_dropout(batch)
         with self.meters.stopwatch("compute" if isinstance(self._spread, Replicas) else "communication"):
             return self._spread.backward(batch)
 
@@ -117,5 +133,5 @@ class NativeEngine:
         """Each weight and moment: its name in a checkpoint, its parameter, and this rank's local tensor."""
         for number, param in enumerate(self._params):
             yield WEIGHTS + param.name, param, param.weight
-            for key, moments in self._optimizer.moments.items():
-                yield f"{key}/{param.name}", param, moments[number]
+            for key, moment in self._optimizer.moments_of(number).items():
+                yield f"{key}/{param.name}", param, moment

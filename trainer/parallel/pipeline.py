@@ -26,7 +26,8 @@ class Pipeline:
         dtype = torch.float32 if config.precision.kind == "fp32" else torch.bfloat16
         with torch.device("meta"):
             tokens, loss = torch.empty(rows, length, dtype=torch.long), torch.empty((), requires_grad=True)
-            hidden = torch.empty(rows, length // config.parallel.tp, config.model.dim, dtype=dtype, requires_grad=True)
+            own_length = length // (config.parallel.tp * config.parallel.cp)
+            hidden = torch.empty(rows, own_length, config.model.dim, dtype=dtype, requires_grad=True)
         built: list[Any] = [
             PipelineStage(
                 *(stage, number, config.parallel.stages, device),

@@ -8,11 +8,12 @@ from torch import nn
 from trainer.config import Config, dims
 from trainer.model import block_scaled
 from trainer.model.decoder import Decoder
+from trainer.parallel.models import LanguageModel
 
 _KERNELS_NEED = 10  # the compute capability of Blackwell and Rubin in data centres
 
 
-def convert(model: Decoder, config: Config, device: torch.device, shards: int = 1) -> None:
+def convert(model: LanguageModel, config: Config, device: torch.device, shards: int = 1) -> None:
     kind = config.precision.kind
     if kind == "fp8":
         from trainer.parallel import fp8
@@ -21,7 +22,7 @@ def convert(model: Decoder, config: Config, device: torch.device, shards: int = 
     elif config.precision.is_block_scaled:
         matmul = _matmul(kind, emulated=bool(why_emulated(config, device)))
         names, numbers = dims.narrow_layers(config), dims.narrow_blocks(config)
-        for block in (block for number, block in model.layers.items() if int(number) in numbers):
+        for block in (block for number, block in cast(Decoder, model).layers.items() if int(number) in numbers):
             for path, layer in list(block.named_modules()):
                 if (name := path.rpartition(".")[2]) in names:
                     converted = block_scaled.BlockScaledLinear(cast(nn.Linear, layer), matmul, names.index(name))

@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from keepstep.checkpoint.boxes import Box
+from keepstep.checkpoint.boxes import Box, row_share
 from keepstep.world import World
 from trainer.config import Config
 from trainer.data.batches import Batch
-from trainer.model import lora
 from trainer.model.decoder import Decoder
-from trainer.parallel import blocks
+from trainer.parallel import blocks, models
 from trainer.parallel.meters import Meters
 from trainer.parallel.param_shard import Copies, ParamShard
+from trainer.parallel.whole_matrices import Owners
 
 
 class Replicas:
@@ -27,27 +27,31 @@ class Replicas:
     def __init__(self, config: Config, world: World) -> None:
         self._world = world
         self._autocast = torch.autocast(world.device.type, torch.bfloat16, enabled=config.precision.kind == "bf16")
-        with torch.device("meta"):
-            self._model = Decoder(config.model)
-        lora.adapt(self._model, config)
-        for block in self._model.blocks:  # selective recomputation counts matmuls, so it needs them unfused
+        self._model = models.build(config)
+        # Selective recomputation counts matmuls, so it needs them unfused.
+        for block in self._model.blocks if isinstance(self._model, Decoder) else ():
             block.self_attn.fused = config.adapter.kind == "none" and config.train.recompute != "selective"
         blocks.tune(self._model, config, world.device)
         self.stages = [self._model]
         self.meters = Meters(self.stages, world.device)
+        self.owners = Owners(None, world.rank, world.size, self._box_of)
 
     def allocate(self) -> None:
-        model, device = self._model, self._world.device
-        empty = {name: torch.empty(p.shape, dtype=p.dtype, device=device) for name, p in model.named_parameters()}
-        model.load_state_dict(empty, assign=True)  # `to_empty` would import the compiler
-        modules = [*model.blocks, *(module for module in model.children() if module is not model.layers)]
-        trained = ([p for p in module.parameters() if p.requires_grad] for module in modules)
+        model = self._model
+        models.allocate(model, self._world.device)
+        groups = [list(block.parameters()) for block in model.blocks]
+        in_blocks = {parameter for group in groups for parameter in group}
+        groups += ([p for p in child.parameters() if p not in in_blocks] for child in model.children())
+        trained = ([p for p in group if p.requires_grad] for group in groups)
         self._buckets = [Bucket(group) for group in trained if group and self._world.size > 1]
+
+    def _box_of(self, param: ParamShard, rank: int) -> Box:
+        return row_share(param.parameter.shape, rank, self._world.size)
 
     def holdings(self) -> list[ParamShard]:
         """A replica owns the rows that FSDP would give it, so the two layouts write the same files."""
         copies = [Copies(self._world.rank, self._world.size, dist.all_reduce)] if self._world.size > 1 else []
-        return [ParamShard(name, p, Box.whole(p.shape), copies) for name, p in self._model.named_parameters()]
+        return [ParamShard(name, p, Box.whole(p.shape), copies) for name, p in self._model.weights().items()]
 
     def backward(self, batch: Batch) -> Tensor:
         total = torch.zeros((), device=self._world.device)

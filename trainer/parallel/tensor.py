@@ -2,7 +2,7 @@
 of the vocabulary."""
 
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from torch.distributed.tensor import parallel as styles
 
 from keepstep.checkpoint.boxes import row_share
 from trainer.model.decoder import Decoder
-from trainer.model.loss import IGNORE, chunked_loss
+from trainer.model.loss import HeadLoss
 
 _SEQUENCE = Shard(1)
 
@@ -37,35 +37,55 @@ def split(model: Decoder, mesh: DeviceMesh) -> None:
             styles.parallelize_module(module, mesh, style, src_data_rank=None)
             if style is table:  # a compiled block would pass no gradient back to an async reduction
                 module.register_forward_hook(lambda _, __, out: out.clone())
-    model.loss, model.logits_at = partial(_loss, mesh), partial(_logits_at, mesh)
+    model.logits_at = partial(_logits_at, mesh)
+    loss, vocab = cast(HeadLoss, model.loss), model.shape.vocab
+    first = row_share((vocab,), mesh.get_local_rank(), mesh.size()).offset[0]
+    statistics = partial(_statistics, mesh.get_group(), first)
+    loss.wrap(lambda losses_of: partial(losses_of, statistics=statistics))  # type: ignore[call-arg]
+    model.loss = partial(_loss, mesh, loss)
 
 
 def _loss(
-    mesh: DeviceMesh, hidden: Tensor, head: Tensor, targets: Tensor, by_sequence: list[Tensor] | None = None
+    mesh: DeviceMesh,
+    loss: HeadLoss,
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    by_sequence: list[Tensor] | None = None,
 ) -> Tensor:
     """The vocabulary-parallel loss. All ranks of the tensor group get the same value."""
     whole = cast(DTensor, hidden).redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
-    first = row_share(head.shape, mesh.get_local_rank(), mesh.size()).offset[0]
-    criterion = partial(_losses_and_slope, mesh.get_group(), first)
     width = -(-len(head) // mesh.size())
-    return chunked_loss(whole, cast(DTensor, head).to_local(), targets, criterion, width, by_sequence=by_sequence)
+    return loss(whole, cast(DTensor, head).to_local(), targets, by_sequence, width)
 
 
-def _logits_at(mesh: DeviceMesh, hidden: Tensor, head: Tensor, places: Tensor) -> Tensor:
+def _logits_at(mesh: DeviceMesh, hidden: Tensor, head: Tensor | None, places: Tensor) -> Tensor:
     """`loss.logits_at`, over the whole vocabulary on each rank."""
+    assert head is not None
     picked = cast(DTensor, hidden).full_tensor()[torch.arange(len(places)), places]
     return cast(DTensor, F.linear(DTensor.from_local(picked, mesh, [Replicate()]), head)).full_tensor()
 
 
-def _losses_and_slope(group: dist.ProcessGroup, first: int, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """`losses_and_slope` for a shard of the vocabulary, from id `first`. Ranks exchange three numbers for each row."""
-    trained, wanted = (targets != IGNORE)[:, None], targets[:, None] - first
+def _statistics(group: dist.ProcessGroup, first: int, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """`softmax_statistics` for a shard of the vocabulary, from id `first`. Ranks exchange three numbers a token."""
+    wanted = targets[:, None] - first
     picked = wanted.clamp(0, logits.shape[1] - 1)
-    mine = (picked == wanted).float()
-    peak = logits.amax(1, keepdim=True).float()
+    peak = logits.detach().amax(1, keepdim=True).float()
     dist.all_reduce(peak, dist.ReduceOp.MAX, group)
-    shifted = logits - peak
-    sums = torch.stack([shifted.gather(1, picked) * mine, shifted.exp_().sum(1, keepdim=True)])
-    dist.all_reduce(sums, group=group)
-    losses = ((sums[1].log() - sums[0]) * trained).flatten()
-    return losses, shifted.div_(sums[1]).scatter_add_(1, picked, -mine).mul_(trained).to(logits.dtype)
+    own = torch.cat([logits.gather(1, picked) * (picked == wanted), (logits - peak).exp_().sum(1, keepdim=True)], 1)
+    target_logit, denominator = _SumOverRanks.apply(own, group).unbind(1)  # type: ignore[no-untyped-call]
+    return denominator.log() - (target_logit - peak.flatten()), target_logit
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """All ranks go on with the same sum, so each already has the whole gradient of its own term."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: dist.ProcessGroup) -> Tensor:
+        total = own.clone()
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor, None]:
+        return total_grad, None

@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -17,10 +18,9 @@ from keepstep.checkpoint.shards import WEIGHTS, TensorShard
 from keepstep.world import World
 from trainer.config import Config
 from trainer.data.batches import Batch
-from trainer.model import lora
-from trainer.model.decoder import Block, Decoder
 from trainer.optim.adamw import MOMENTS
-from trainer.parallel import blocks, precision
+from trainer.optim.groups import rates_of
+from trainer.parallel import blocks, models, precision
 from trainer.parallel.meters import Meters
 
 # Else DeepSpeed compiles this op at start, and a kill meanwhile leaves a lock that hangs the next start.
@@ -32,28 +32,32 @@ class Zero3Engine:
     """Implements `Engine`. All state starts at zero, to be initialized or restored."""
 
     def __init__(self, config: Config, world: World) -> None:
-        self._world, settings = world, _settings(config, world.size)
+        self._world, self.model = world, models.build(config)
+        block_parameters = max(sum(p.numel() for p in block.parameters()) for block in self.model.blocks)
+        settings = _settings(config, world.size, block_parameters)
         os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(world.device.index or 0))
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
-        with deepspeed.zero.Init(config_dict_or_path=settings):  # shards layer by layer
-            self.model = Decoder(config.model)
-            lora.adapt(self.model, config)
+        # Host memory that is never written takes no room. DeepSpeed moves and shards one weight at a time.
+        dtype = torch.float32 if config.precision.kind == "fp32" else torch.bfloat16
+        models.allocate(self.model, torch.device("cpu"), dtype)
+        models.move_buffers(self.model, world.device)
+        deepspeed.zero.Init(module=self.model, config_dict_or_path=settings)
         precision.convert(self.model, config, world.device)
         blocks.tune(self.model, config, world.device)
         for block in self.model.blocks:
-            block.forward = _without_saved_weights(block, block.forward)  # type: ignore[method-assign]
+            block.forward = _without_saved_weights(block, block.forward)
         if config.adapter.kind != "none":  # DeepSpeed frees a block too soon if no input takes a gradient
-            self.model.get_submodule("embed_tokens").register_forward_hook(lambda _, __, out: out.requires_grad_())
+            self.model.embedding.register_forward_hook(lambda _, __, out: out.requires_grad_())
         self.meters = Meters([self.model], world.device)
-        set_z3_leaf_modules(self.model, [Block])  # one gather for a block, outside what is compiled and timed
-        deepspeed.zero.register_external_parameter(self.model, self.model.head)
+        set_z3_leaf_modules(self.model, list({type(block) for block in self.model.blocks}))  # one gather for a block
+        for weight in self.model.used_outside_their_modules():
+            deepspeed.zero.register_external_parameter(self.model, weight)
 
-        self._parameters: dict[str, Any] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        s = config.optim
-        groups = [
-            {"params": [p for p in self._parameters.values() if (len(p.ds_shape) > 1) == matrices], "weight_decay": d}
-            for matrices, d in ((True, s.weight_decay), (False, 0.0))
-        ]
+        self._parameters: dict[str, Any] = {n: p for n, p in self.model.weights().items() if p.requires_grad}
+        s, members = config.optim, defaultdict(list)
+        for name, parameter in self._parameters.items():
+            members[rates_of(s, name, len(parameter.ds_shape))].append(parameter)
+        groups = [{"params": params, **rates._asdict()} for rates, params in members.items()]
         self._adam = torch.optim.AdamW(groups, betas=(s.beta1, s.beta2), eps=s.eps, fused=True)
         self._engine, self._zero, *_ = deepspeed.initialize(model=self.model, optimizer=self._adam, config=settings)
         self.meters.time_the_gaps()
@@ -64,6 +68,7 @@ class Zero3Engine:
         self._shards = [shard for n, p in self._parameters.items() for shard in self._shards_of(n, p, self._slices(p))]
 
     def backward(self, batch: Batch) -> Tensor:
+        models.seed_dropout(batch)
         total = torch.zeros((), device=self._world.device)
         for micro in batch:
             loss = self._engine(*micro)
@@ -74,7 +79,7 @@ class Zero3Engine:
 
     def update(self, lr: float) -> Tensor:
         for group in self._adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_scale"]
         self._engine.step()
         norm = math.nan if self._zero.overflow else self._engine.get_global_grad_norm()
         return torch.as_tensor(norm).to(self._world.device, torch.float32).reshape(())
@@ -94,7 +99,7 @@ class Zero3Engine:
         return self._shards
 
     def frozen(self) -> list[TensorShard]:
-        named: list[tuple[str, Any]] = [(n, p) for n, p in self.model.named_parameters() if not p.requires_grad]
+        named: list[tuple[str, Any]] = [(n, p) for n, p in self.model.weights().items() if not p.requires_grad]
         return [shard for n, p in named for shard in self._shards_of(n, p, {WEIGHTS: p.ds_tensor.data})]
 
     def restored(self, updates: int) -> None:
@@ -121,8 +126,8 @@ class Zero3Engine:
         return shards
 
 
-def _settings(config: Config, ranks: int) -> dict[str, Any]:
-    block, half = config.model.block_parameters, config.precision.kind != "fp32"
+def _settings(config: Config, ranks: int, block: int) -> dict[str, Any]:
+    half = config.precision.kind != "fp32"
     offload = {"offload_optimizer": {"device": "cpu", "pin_memory": torch.cuda.is_initialized()}}
     return {
         "train_micro_batch_size_per_gpu": 1,  # for its reports only
@@ -156,7 +161,7 @@ def _without_saved_weights(block: nn.Module, forward: Callable[..., Tensor]) -> 
         weight, size, stride, offset = saved
         return weight.data.as_strided(size, stride, weight.storage_offset() + offset)
 
-    def run(*args: Any) -> Tensor:
+    def run(*args: Any, **kwargs: Any) -> Tensor:
         weights = list(block.parameters())
 
         def pack(tensor: Tensor) -> Any:
@@ -166,6 +171,6 @@ def _without_saved_weights(block: nn.Module, forward: Callable[..., Tensor]) -> 
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            return forward(*args)
+            return forward(*args, **kwargs)
 
     return run

@@ -33,6 +33,7 @@ TWO_PASSES = "train.global_batch=8 model.n_layers=3"
         (GPT, 3, "parallel.pp=3 train.micro_batch=4"),
         (f"{UNCLIPPED} model.n_layers=2", 3, "parallel=zero3 train.micro_batch=2"),
         (GPT, 2, "parallel=zero3 parallel.offload_optimizer=true train.recompute=selective"),
+        ("model.n_layers=2", 4, "parallel=fsdp parallel.tp=2 parallel.cp=2 train.recompute=selective"),
         (f"{GPT} {TWO_PASSES}", 8, "parallel=fsdp parallel.tp=2 parallel.pp=2 train.micro_batch=2"),
     ],
 )

@@ -1,0 +1,1 @@
+kind: adamw # AdamW for all weights

@@ -1,0 +1,1 @@
+kind: muon # Muon for the blocks' matrices, and AdamW for the rest

@@ -1,0 +1,59 @@
+"""Checks and tries the user's own code, as `model.custom`, `loss.custom` and `optim.custom` name it."""
+
+import shutil
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from keepstep.errors import UserError
+from launch import processes
+from launch.records import code
+from trainer.config import Config
+
+_OUR_NAMES = ("conf", "keepstep", "launch", "trainer")
+
+
+def check(config: Config) -> None:
+    for key, call in {"model.custom": config.model.custom, "loss.custom": config.loss.custom}.items():
+        if call and "." not in str(call.get("_target_")):
+            raise UserError(f"{key} needs {key}._target_, a module and a function: mine.build")
+    for path in code.own_files(config, prefer_frozen=True):
+        if path.stem in _OUR_NAMES:
+            raise UserError(f"{path} has the name of one of keepstep's packages. Rename it.")
+    if config.loss.custom and config.parallel.tp > 1 and not config.model.is_external:
+        raise UserError("loss.custom needs a token's whole logits, and parallel.tp divides them. Try parallel.tp=1.")
+
+
+def try_loss(config: Config) -> None:
+    """In a child process. Skipped with launcher.python, whose modules cannot be imported here."""
+    if config.loss.custom and not config.launcher.python:
+        processes.in_child(_try_loss, config)
+
+
+def _try_loss(config: Config) -> None:
+    from trainer.model.loss import check_custom
+
+    with trying(config, f"loss.custom._target_={config.loss.custom['_target_']} fails a trial"):
+        check_custom(config.loss, config.model.vocab)
+
+
+@contextmanager
+def trying(config: Config, problem: str) -> Iterator[None]:
+    """Makes the user's files importable as a job will have them, and turns any exception into a UserError."""
+    with tempfile.TemporaryDirectory() as folder:
+        for path in code.own_files(config, prefer_frozen=True):  # only these are frozen, and not their neighbours
+            shutil.copy(path, folder)
+        sys.path.insert(0, folder)
+        try:
+            yield
+        except UserError:
+            raise
+        except ImportError as error:
+            raise UserError(f"{problem}: {error}\nIt must be installed, or be in one file in this folder.") from None
+        except Exception as error:  # the user's code may raise anything
+            own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(folder)]
+            place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+            raise UserError(f"{problem}: {error}{place}") from None

@@ -1,0 +1,180 @@
+"""Models of transformers against transformers' own loss and gradients, and in each layout against one rank."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from keepstep.errors import UserError
+from keepstep.world import World
+from tests.harness import TEXT
+from tests.models import FAMILIES, YARN, fine_tuning
+from tests.ranks import configure, trace_only, train_each
+from trainer.data.batches import Batches
+from trainer.model.loss import IGNORE
+from trainer.parallel.native import NativeEngine
+from trainer.restore import first_weights, load_frozen
+
+ALONE = World(0, 1, torch.device("cpu"))
+TEXTS = f"data.path={TEXT} data.seq_len=32 train.steps=10"
+
+
+def gradients(config):
+    engine, batch = NativeEngine(config, ALONE), Batches(config, ALONE).batch(0, 0)
+    load_frozen(config, engine), first_weights(config, engine.state())
+    loss = engine.backward(batch) / batch.tokens
+    return batch, loss, {name: weight.grad for name, weight in engine.model.weights().items()}
+
+
+def reference(config):
+    return transformers.AutoModelForCausalLM.from_pretrained(config.model.source, attn_implementation="eager")
+
+
+def sample_by_sample(model, batch):
+    total = 0
+    for tokens, targets, positions in zip(*(t.flatten(0, 1) for t in batch.tensors[:3]), strict=True):
+        starts = (positions == 0).nonzero().flatten()[1:]
+        for sample, wanted in zip(tokens.tensor_split(starts), targets.tensor_split(starts), strict=True):
+            if (wanted != IGNORE).any():
+                total += F.cross_entropy(model(sample[None]).logits[0], wanted, reduction="sum")
+    return total / batch.tokens
+
+
+def assert_same(loss, ours, their_loss, model):
+    their_loss.backward()
+    theirs = {name: weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close((loss, ours), (their_loss.detach(), theirs), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [*((name, {}) for name in FAMILIES), ("qwen2", {"rope_parameters": YARN})]
+)
+def test_a_family_has_the_loss_and_gradients_of_transformers(tmp_path, capsys, family, settings):
+    base = fine_tuning(tmp_path, family, **settings)
+    config = configure(TEXTS, base=base)
+    assert "It trains as model=transformers." in capsys.readouterr().err
+    survey, model = config.resolved.survey, reference(config)
+    assert survey.isolates and survey.logit_scale == 1 and survey.parameters == model.num_parameters()
+
+    batch, loss, ours = gradients(config)
+    tokens, targets = batch.inputs[0], batch.targets[0]
+    routing = {"output_router_logits": True} if survey.experts else {}
+    assert_same(loss, ours, model(tokens, labels=tokens, shift_labels=targets, **routing).loss, model)
+    assert bool(survey.balance_weight) == ("moe" in family or family == "mixtral")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "isolates", "scale"),
+    [
+        ("gemma2", {}, True, 1),
+        ("qwen3_moe", {"router_aux_loss_coef": 0.0}, True, 1),
+        ("granite", {"logits_scaling": 8.0}, True, 0.125),
+        ("phi", {}, True, None),  # its head has a bias
+        ("mamba", {}, False, 1),  # its state would carry over
+    ],
+)
+def test_packed_samples_train_as_they_do_apart(tmp_path, family, settings, isolates, scale):
+    config = configure("data.seq_len=96 train.global_batch=2", base=fine_tuning(tmp_path, family, **settings))
+    assert (config.resolved.survey.isolates, config.resolved.survey.logit_scale) == (isolates, scale)
+    batch, loss, ours = gradients(config)
+    assert ((batch.positions == 0).sum(-1) > 1).any()
+    assert_same(loss, ours, sample_by_sample(model := reference(config), batch), model)
+
+
+def _layouts(base, common, layouts, ranks, **options):
+    alone = train_each([configure(common, 1, base)], **options)
+    return alone[0], train_each([configure(f"{common} {layout}", ranks, base) for layout in layouts], **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "common", "ranks", "layouts"),
+    [
+        (
+            "gemma3_text",
+            "train.global_batch=8",
+            4,
+            ["parallel=hsdp parallel.shards=2 train.recompute=full", "parallel=fsdp parallel.tp=2"],
+        ),
+        (
+            "qwen3_moe",
+            f"{TEXTS} train.micro_batch=1 model=transformers model.init=random optim.lr=1e-3",
+            3,
+            ["parallel=ddp", "parallel=fsdp train.recompute=selective", "parallel=zero3 train.recompute=full"],
+        ),
+        ("phi3", "adapter=lora", 2, ["parallel=fsdp", "parallel=zero3"]),
+    ],
+)
+def test_a_layout_takes_the_steps_of_one_rank(tmp_path, family, common, ranks, layouts):
+    base = fine_tuning(tmp_path, family)
+    base = base[1:] if "model=" in common else base
+    alone, others = _layouts(base, common, layouts, ranks, uneven=False)
+    for ours in others:
+        torch.testing.assert_close(ours, alone, rtol=0, atol=1e-5)
+
+
+def test_other_precisions_and_compiled_blocks_track_fp32(tmp_path):
+    layouts = ["precision=bf16 train.compile=true train.recompute=full", "precision=fp8 parallel=fsdp"]
+    layouts += ["precision=bf16 parallel=zero3", "parallel.tp=2 optim=muon"]
+    base = fine_tuning(tmp_path, "olmo2")
+    alone, others = _layouts(base, "", layouts, 2, steps=1, uneven=False, prepare=trace_only)
+    for ours in others:
+        torch.testing.assert_close(ours[0], alone[0], rtol=0.03, atol=0)
+    assert not torch.equal(others[1][0], others[0][0])
+
+
+def test_random_weights_are_drawn_as_transformers_does_and_never_all_at_once(tmp_path, monkeypatch):
+    from trainer.external import building
+
+    base = fine_tuning(tmp_path, "gemma2", initializer_range=0.1)[1:]
+    for path in tmp_path.glob("base/*.safetensors*"):
+        path.unlink()
+    config, held, build = configure(f"model=transformers model.init=random {TEXTS}", base=base), [], building.module
+
+    def measuring(*args, **options):
+        module = build(*args, **options)
+        held.append(sum(weight.numel() for weight in module.parameters() if not weight.is_meta))
+        return module
+
+    monkeypatch.setattr(building, "module", measuring)
+    engine = NativeEngine(config, ALONE)
+    first_weights(config, engine.state())
+    weights = engine.model.weights()
+    assert 0 < max(held) < config.parameters / 4 and config.optim.lr == 1e-3
+    assert not weights["model.norm.weight"].any() and not weights["model.embed_tokens.weight"][0].any()
+    first, second = (weights[f"model.layers.{number}.mlp.up_proj.weight"] for number in (0, 1))
+    assert first.std().item() == pytest.approx(0.1, rel=0.05) and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "overrides", "said"),
+    [
+        ("olmo2", {}, "parallel.pp=2", "takes no parallel.pp"),
+        ("olmo2", {}, "parallel.cp=2", "takes no parallel.cp"),
+        ("olmo2", {}, "precision=mxfp8", "only for keepstep's decoder"),
+        ("olmo2", {}, "model.n_layers=1", "Change the source's config.json"),
+        ("olmo2", {}, "adapter=lora adapter.targets=[qkv]", "some of this model's q_proj"),
+        ("olmo2", {}, "adapter=lora data.added_tokens=[NEW]", "modules_to_save"),
+        (
+            "olmo2",
+            {},
+            "optim.groups=[{match:embed}]",
+            r"nothing that trains: model.embed_tokens.weight, model.layers.\*",
+        ),
+        ("olmo2", {"num_hidden_layers": 3}, "", "lacks the weight model.layers.2"),
+        ("olmo2", {"intermediate_size": 64}, "", "has the shape"),
+        ("olmo2", {"tie_word_embeddings": True}, "", "differ. Set that to false"),
+        ("olmo2", {"is_causal": False}, "", "depend on later tokens"),
+        ("olmo2", {"quantization_config": {"bits": 4}}, "", "quantized weights cannot train"),
+        ("olmo2", {"model_type": "t5"}, "", "not a causal language model"),
+        ("olmo2", {"model_type": "own", "auto_map": {"AutoConfig": "own.C"}}, "", "model.trust_remote_code=true"),
+        ("gemma2", {}, "parallel.tp=4", "does not divide the 2 heads"),
+        ("mamba", {}, "parallel.tp=4", "brings no plan"),
+    ],
+)
+def test_what_a_model_cannot_do_is_refused_at_launch(tmp_path, family, settings, overrides, said):
+    base, path = fine_tuning(tmp_path, family), tmp_path / "base/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    with pytest.raises(UserError, match=said):
+        configure(f"{TEXTS} {overrides}", 4, base)

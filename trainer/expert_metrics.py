@@ -1,0 +1,47 @@
+"""What a step's row says of a mixture of experts: the balancing loss, and how evenly the experts were chosen."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from keepstep.world import World
+from trainer.config import Config
+from trainer.config.resolved import Survey
+from trainer.data.batches import Batch
+from trainer.external.wrapper import ExternalModel
+from trainer.parallel.engine import Engine
+
+
+class ExpertMetrics:
+    def __init__(self, config: Config, engine: Engine, world: World) -> None:
+        self._model, self._survey = engine.model, config.resolved.survey or Survey()
+        self._counts = world.rank % config.parallel.tp == 0  # the ranks of a tensor group all have the same
+        self.own: Tensor | list[float] = []  # this rank's summed balancing loss, then each router's count by expert
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Sets `own` from the forward passes inside it."""
+        if not (isinstance(self._model, ExternalModel) and self._survey.experts):
+            yield
+            return
+        passes: list[Tensor] = []
+        self._model.routing = passes
+        yield
+        self._model.routing = None
+        self.own = torch.stack(passes).sum(0) * self._counts
+
+    def report(self, batch: Batch, sums: Sequence[float]) -> dict[str, float]:
+        """The row's keys, from `own` summed over the ranks. An expert with an even share has a load of 1."""
+        if not sums:
+            return {}
+        chosen = np.reshape(sums[1:], (-1, self._survey.experts))
+        loads = chosen / chosen.mean(1, keepdims=True).clip(min=1e-9)
+        return {
+            "experts/balance_loss": sums[0] / batch.tokens,
+            "experts/max_load": float(loads.max()),
+            "experts/min_load": float(loads.min()),
+            "experts/idle": int((chosen == 0).sum()),
+        }

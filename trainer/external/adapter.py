@@ -1,0 +1,50 @@
+"""LoRA and QLoRA for a model of transformers."""
+
+import torch
+from torch import Tensor, nn
+
+from trainer.config import Config
+from trainer.external.wrapper import ExternalModel
+from trainer.model import lora
+
+FACTORS = (".lora_A", ".lora_B")
+
+
+class Adapted(lora.Adapted):
+    """Its dropout draws from torch's generator, as the model's own does."""
+
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
+        return super().forward(x, noise)
+
+    def dropout_mask(self, x: Tensor, noise: Tensor | None) -> Tensor | None:
+        return torch.rand(x.shape, device=x.device) >= self.dropout if self.training and self.dropout else None
+
+
+def adapt(model: ExternalModel, config: Config) -> None:
+    """As `lora.adapt` does for our decoder."""
+    adapter, survey = config.adapter, config.resolved.survey
+    if adapter.kind == "none" or not survey:
+        return
+    whole = {table.weight for table in whole_tables(model, config).values()}
+    for weight in (weight for weight in model.parameters() if weight not in whole):
+        weight.requires_grad_(False)
+        weight.data = weight.data.to(torch.float32 if config.precision.kind == "fp32" else torch.bfloat16)
+    for block in model.blocks:
+        for path, layer in list(block.named_modules()):
+            name = path.rpartition(".")[2]
+            if (
+                name in survey.linears
+                and type(layer) is nn.Linear
+                and (adapter.adapts(name) or adapter.kind == "qlora")
+            ):
+                block.set_submodule(path, Adapted(layer, adapter, name, 0))
+
+
+def whole_tables(model: ExternalModel, config: Config) -> dict[str, nn.Module]:
+    """Of the embedding and the head, those that train in full, by their paths. Tied ones train together."""
+    if not config.adapter.modules_to_save:
+        return {}
+    tables = {"embed_tokens": model.embedding, "lm_head": model.module.get_output_embeddings()}
+    trained = {tables[name].weight for name in config.adapter.modules_to_save}
+    chosen = [table for table in tables.values() if table.weight in trained]
+    return {path: layer for path, layer in model.module.named_modules() if layer in chosen}

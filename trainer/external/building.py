@@ -1,0 +1,136 @@
+"""Builds a model of transformers, or a user's own, with its weights on the meta device and its buffers filled."""
+
+import inspect
+import itertools
+import json
+import os
+import pkgutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from keepstep.errors import UserError
+from trainer.config import Config
+from trainer.external import adapter
+from trainer.external.wrapper import ExternalModel
+from trainer.model import stored
+from trainer.model.loss import objective
+
+
+def wrapped(config: Config) -> ExternalModel:
+    """The model as it trains. It needs `resolved.survey`."""
+    assert config.resolved.survey
+    model = ExternalModel(module(config), config, objective(config.loss))
+    for name, weight in model.weights().items():
+        if f"{name}.".startswith(tuple(f"{path}." for path in config.resolved.survey.unused)):
+            weight.requires_grad_(False)
+    adapter.adapt(model, config)
+    return model
+
+
+def module(
+    config: Config,
+    is_real: Callable[[int], bool] = lambda _: False,
+    made: list[nn.Parameter] | None = None,
+    seed: int | None = None,
+    options: dict[str, str] | None = None,
+) -> Any:
+    """The bare module. `made` gains the parameters in the order of their making, and `is_real` gets those numbers.
+
+    A real parameter has memory, and the values that the model's own code gives it.
+    """
+    numbers, seen = itertools.count(), dict[int, nn.Parameter]()
+
+    def place(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+        if id(parameter) in seen:  # it is being tied
+            return parameter
+        if not is_real(next(numbers)):
+            parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        seen[id(parameter)] = parameter
+        return parameter
+
+    hook: Any = nn.modules.module.register_module_parameter_registration_hook
+    with hook(place), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(config.run.seed if seed is None else seed)
+        built = _custom(config) if config.model.custom else _of_transformers(config, options or {})
+    if made is not None:
+        made += seen.values()
+    return built
+
+
+def settings(config: Config) -> Any:
+    """transformers' config. It is the one that the run began with, whatever has become of the source's file."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from transformers import AutoConfig
+
+    model, source = config.model, Path(config.resolved.weights or "")
+    if model.trust_remote_code:
+        if model.source == str(source) and not str(model.revision).startswith(stored.description_hash(source)):
+            raise UserError(f"The code or config.json in {source} has changed since the run began")
+        found = AutoConfig.from_pretrained(source, trust_remote_code=True)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(config.resolved.transformers_config)
+            found = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if model.vocab_size:
+        found.get_text_config().vocab_size = model.vocab_size
+    return found
+
+
+def checked_settings(config: Config) -> Any:
+    """`settings`, at launch. Refuses a source that this transformers cannot train as a causal language model."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    import transformers
+
+    model, stated = config.model, json.loads(config.resolved.transformers_config)
+    kind, has_code = stated.get("model_type"), bool(stated.get("auto_map"))
+    if model.trust_remote_code and has_code:
+        return settings(config)
+    if kind not in transformers.CONFIG_MAPPING:
+        remedy = "To run the code that comes with it, add model.trust_remote_code=true." if has_code else "Upgrade it."
+        raise UserError(
+            f"{model.source} is a {kind} model, which transformers {transformers.__version__} lacks. {remedy}"
+        )
+    found = settings(config)
+    if type(found) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"{model.source} is a {kind} model, which is not a causal language model.")
+    if has_code:
+        problem = f"the code in {model.source}'s auto_map is not run without model.trust_remote_code=true"
+        print(f"Warning: {problem}. It trains as transformers' own {kind}.", file=sys.stderr)
+    text = found.get_text_config()
+    most = getattr(text, "max_position_embeddings", None)
+    if not getattr(text, "rope_parameters", None) and isinstance(most, int) and 0 < most < config.data.seq_len:
+        raise UserError(f"data.seq_len={config.data.seq_len}, but {model.source} has only {most} positions. Lower it.")
+    return found
+
+
+def preload(config: Config) -> None:
+    """Imports the model's code, which takes seconds."""
+    if not config.model.trust_remote_code:  # that would read the source's folder, which may be out
+        module(config)
+
+
+def _of_transformers(config: Config, options: dict[str, str]) -> Any:
+    described = settings(config)
+    from transformers import AutoModelForCausalLM
+
+    if config.resolved.survey and config.resolved.survey.attention:
+        options = {"attn_implementation": config.resolved.survey.attention} | options
+    trust = config.model.trust_remote_code
+    return AutoModelForCausalLM.from_config(described, dtype=torch.float32, trust_remote_code=trust, **options)
+
+
+def _custom(config: Config) -> nn.Module:
+    options: dict[str, Any] = dict(config.model.custom)
+    function = pkgutil.resolve_name(options.pop("_target_"))
+    known = {"vocab_size": config.model.vocab, "seq_len": config.data.seq_len}
+    wanted = {name: value for name, value in known.items() if name in inspect.signature(function).parameters}
+    built = function(**wanted | options)
+    if not isinstance(built, nn.Module):
+        raise TypeError(f"it returns a {type(built).__name__}, and not a torch.nn.Module")
+    return built

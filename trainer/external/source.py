@@ -1,0 +1,104 @@
+"""Reads a model's pretrained weights under the names that transformers gives them in memory.
+
+Files may have other names, and a matrix for each expert where the model has one stack. transformers' rules map them.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from keepstep.errors import UserError
+from trainer.model import stored
+from trainer.model.stored import Entry
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_LEFTOVERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+
+
+class Source:
+    def __init__(self, folder: Path, module: Any) -> None:
+        """`module` is the bare model, on the meta device."""
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+        self._folder, self._module, self.files = folder, module, stored.Stored(folder)
+        self._state = state = module.state_dict(keep_vars=True)
+        first_names = {tensor: name for name, tensor in reversed(state.items())}  # a tied weight has several
+        rules = get_model_conversion_mapping(module)
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        renamings: list[Any] = [rule for rule in rules if rule not in converters]
+        self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        self._plain: defaultdict[str, list[Entry]] = defaultdict(list)
+        self._converted: defaultdict[str, list[tuple[str, Entry]]] = defaultdict(list)  # by their first result
+        self._unplaced: list[str] = []
+        for entry in sorted(self.files.entries.values(), key=lambda entry: dot_natural_key(entry.name)):
+            name, pattern = rename_source_key(entry.name, renamings, converters, module.base_model_prefix, state)
+            if name not in state and entry.name in state:
+                name, pattern = entry.name, None
+            if name not in state:
+                self._unplaced.append(name)
+            elif pattern:
+                self._converted[name].append((pattern, entry))
+            else:
+                self._plain[first_names[state[name]]].append(entry)
+
+    def read(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any, tuple[int, ...]]]:
+        """Yields a name, something to slice, and its shape. Of a plain tensor, only the slices are ever read."""
+        for name, (entry, *_) in self._plain.items():
+            if is_wanted(name):
+                with safe_open(entry.file, "pt") as file:  # closing it gives its mapped pages back
+                    yield name, file.get_slice(entry.name), entry.shape
+        for first in self._converted:
+            if any(map(is_wanted, self._convert(first, _empty))):
+                results = self._convert(first, _whole)
+                yield from ((name, t, tuple(t.shape)) for name, t in results.items() if is_wanted(name))
+
+    def check(self, grown: set[str]) -> list[str]:
+        """Refuses files that do not fit the model. Returns the names of their tensors that it has no place for.
+
+        The tables that are `grown` may have fewer rows in the files.
+        """
+        shapes = {name: entries[0].shape for name, entries in self._plain.items()}
+        for first in self._converted:
+            shapes |= {name: tuple(tensor.shape) for name, tensor in self._convert(first, _empty).items()}
+        weights = dict(self._module.named_parameters())
+        if missing := weights.keys() - shapes.keys():
+            raise UserError(f"{self._folder} lacks the weight {min(missing)}.")
+        for name, shape in shapes.items():
+            wanted, kept = tuple(self._state[name].shape), slice(int(name in grown), None)
+            if shape[kept] != wanted[kept] or shape[:1] > wanted[:1]:
+                raise UserError(f"In {self._folder}, {name} has the shape {shape}, and config.json gives {wanted}.")
+        for name, entries in self._plain.items():
+            if name in weights and entries[0].dtype not in _FLOATS:
+                raise UserError(f"In {self._folder}, {name} is {entries[0].dtype}. Quantized weights cannot train.")
+            if not stored.are_alike(entries):
+                problem = f"{self._folder} has tie_word_embeddings, but {entries[0].name} and {entries[1].name} differ"
+                raise UserError(f"{problem}. Set that to false in its config.json.")
+        expected = (*_LEFTOVERS, *(self._module._keys_to_ignore_on_load_unexpected or ()))
+        return [name for name in self._unplaced if not any(re.search(pattern, name) for pattern in expected)]
+
+    def _convert(self, first: str, load: Callable[[Entry], Tensor]) -> dict[str, Tensor]:
+        parts = self._converted[first]
+        converter: Any = deepcopy(self._converters[parts[0][0]])
+        for pattern, entry in parts:
+            converter.add_tensor(first, entry.name, pattern, partial(load, entry))
+        results = converter.convert(first, model=self._module, config=self._module.config)
+        return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+
+
+def _empty(entry: Entry) -> Tensor:
+    return torch.empty(entry.shape, device="meta")
+
+
+def _whole(entry: Entry) -> Tensor:
+    with safe_open(entry.file, "pt") as file:
+        tensor: Tensor = file.get_tensor(entry.name)
+        return tensor

@@ -1,0 +1,122 @@
+"""Surveys a model that is not our decoder, at launch, and refuses what it cannot do."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from keepstep.errors import UserError
+from trainer.config import Config
+from trainer.config.resolved import Survey
+from trainer.external import building, plan, trial
+from trainer.external.source import Source
+from trainer.external.wrapper import ExternalModel
+from trainer.model import nf4
+
+_WIDE_ENOUGH = 2048  # features, for FP8 to repay its casts
+
+
+def take(config: Config) -> tuple[Survey, list[str]]:
+    """Also returns the names of the trained parameters."""
+    module = building.module(config)
+    _check_tensors(module)
+    if config.model.is_pretrained:
+        _check_source(config, module)
+    survey = trial.observe(replace(config, resolved=replace(config.resolved, survey=None)))
+    bare = ExternalModel(module, replace(config, resolved=replace(config.resolved, survey=None)))
+    linears = _linears(bare, survey)
+    _check_adapter(config, bare, linears)
+    if config.parallel.tp > 1:
+        plan.check(bare, config.parallel.tp, str(config.model.source))
+    survey = replace(survey, narrow=_narrow(config, bare, linears))
+
+    model = building.wrapped(replace(config, resolved=replace(config.resolved, survey=survey)))
+    trained = {name: weight.numel() for name, weight in model.weights().items() if weight.requires_grad}
+    if not trained:
+        raise trial.Unfit("none of its parameters requires a gradient")
+    survey = replace(
+        survey,
+        parameters=sum(weight.numel() for weight in bare.parameters()),
+        trained=sum(trained.values()),
+        hidden=sum(trained.get(name, 0) for name in model.hidden_matrices()),
+        active=_active_weights(config, bare, survey),
+        attention_width=0 if config.model.custom else _attention_width(module),
+    )
+    return survey, list(trained)
+
+
+def _check_tensors(module: nn.Module) -> None:
+    for name, weight in module.named_parameters():
+        if not weight.ndim:
+            raise trial.Unfit(f"its parameter {name} is a scalar, which cannot be sharded. Give it the shape (1,)")
+        if str(weight.dtype) != "torch.float32":
+            raise trial.Unfit(f"its parameter {name} is {weight.dtype}. Leave it in float32, and set precision")
+    for name, buffer in module.named_buffers():
+        if buffer.is_meta:
+            raise trial.Unfit(f"its buffer {name} is made from a weight, and at a restart weights have no values yet")
+
+
+def _check_source(config: Config, module: nn.Module) -> None:
+    tables = {name for name, weight in module.named_parameters() if weight.shape[0] == config.model.vocab}
+    unplaced = Source(Path(config.resolved.weights or ""), module).check(grown=tables)
+    if unplaced:
+        problem = f"{type(module).__name__} has no place for {len(unplaced)} of the weights of {config.model.source}"
+        print(f"Warning: {problem}, such as {unplaced[0]}. They are left out, also of the export.", file=sys.stderr)
+
+
+def _linears(model: ExternalModel, survey: Survey) -> list[tuple[str, nn.Linear]]:
+    layers = ((path.rpartition(".")[2], layer) for block in model.blocks for path, layer in block.named_modules())
+    return [(name, layer) for name, layer in layers if name in survey.linears and type(layer) is nn.Linear]
+
+
+def _check_adapter(config: Config, model: ExternalModel, linears: list[tuple[str, nn.Linear]]) -> None:
+    adapter, names = config.adapter, dict(linears)
+    if adapter.kind == "none":
+        return
+    if not names:
+        raise UserError(f"The blocks of {config.model.source} have no torch.nn.Linear to adapt. Try adapter=none.")
+    if not adapter.targets or set(adapter.targets) - {"all", *names}:
+        raise UserError(f"adapter.targets must be all, or some of this model's {', '.join(names)}.")
+    if adapter.kind == "qlora" and (
+        odd := [layer.in_features for _, layer in linears if layer.in_features % nf4.BLOCK]
+    ):
+        raise UserError(f"NF4 takes widths in multiples of 64, and this model has {odd[0]}. Try adapter=lora.")
+    if _expert_stacks(model):
+        print("Note: the experts and their routers stay frozen, and are never quantized.", file=sys.stderr)
+
+
+def _narrow(config: Config, model: ExternalModel, linears: list[tuple[str, nn.Linear]]) -> list[str]:
+    """As `dims.fp8_layers`. The model's width is taken to be the commonest one."""
+    if config.precision.kind != "fp8":
+        return []
+    widths = [size for _, layer in linears for size in layer.weight.shape]
+    least = config.precision.min_width or min(max(widths, key=widths.count, default=0), _WIDE_ENOUGH)
+    unit = 16 * config.parallel.tp
+    unfit = {name for name, layer in linears if any(size < least or size % unit for size in layer.weight.shape)}
+    if _expert_stacks(model):
+        print("Note: the experts stay in BF16.", file=sys.stderr)
+    return [name for name in dict(linears) if name not in unfit]
+
+
+def _expert_stacks(model: ExternalModel) -> list[nn.Parameter]:
+    weights = model.weights()
+    return [weights[name] for name in model.hidden_matrices() if weights[name].ndim == 3]
+
+
+def _active_weights(config: Config, model: ExternalModel, survey: Survey) -> int:
+    weights = model.weights()
+    total = sum(weights[name].numel() for name in model.hidden_matrices())
+    for stack in _expert_stacks(model) if survey.experts_per_token else ():
+        total -= stack[0].numel() * max(0, len(stack) - survey.experts_per_token)
+    heads = [weight.numel() for weight in weights.values() if weight.shape[0] == config.model.vocab]
+    return total + max(heads, default=0)
+
+
+def _attention_width(module: nn.Module) -> int:
+    text = module.config.get_text_config()  # type: ignore[operator, union-attr]
+    sizes = [
+        getattr(text, key, None) for key in ("num_hidden_layers", "num_attention_heads", "head_dim", "hidden_size")
+    ]
+    layers, heads, head_size, width = (size if isinstance(size, int) else 0 for size in sizes)
+    return layers * (heads * head_size or width) if heads else 0

@@ -1,0 +1,200 @@
+"""Runs a model on a few tokens, on the CPU and in little memory, to see how it behaves.
+
+Each weight is a view of one short vector of random numbers. Of a model of transformers, only the first few blocks run.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.config import Config
+from trainer.config.resolved import Survey
+from trainer.external import building
+from trainer.external.wrapper import blocks_of, call, final_logits, layer_list, logits_of
+
+_TOKENS = 16
+_HEAD_ROWS = 61  # that are computed. The other logits repeat them.
+_ROUTERS = ("gate", "router")  # small, and sensitive to rounding
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
+
+
+class Unfit(ValueError):
+    """The model runs, but would not train as it should."""
+
+
+def observe(config: Config) -> Survey:
+    """The fields of a survey that only running the model can give."""
+    trial = _Trial(config)
+    survey = Survey(attention=trial.attention)
+    trial.check_logits()
+    trial.check_that_it_is_causal()
+    trial.check_that_buffers_are_constant()
+    survey = replace(survey, linears=trial.called_linears())
+    if config.model.custom:
+        return survey
+    survey = replace(survey, unused=trial.unused(), isolates=trial.isolates())
+    return trial.with_experts(trial.with_final_logits(survey))
+
+
+class _Trial:
+    def __init__(self, config: Config) -> None:
+        self._is_custom, self._vocab = bool(config.model.custom), config.model.vocab
+        self._generator = torch.Generator().manual_seed(0)
+        self._tokens = torch.randint(self._vocab, (2, min(_TOKENS, config.data.seq_len)), generator=self._generator)
+        self._head_calls: list[tuple[Tensor, Tensor]] = []
+        self.attention, options = None, {}
+        if not self._is_custom:
+            self._text = building.settings(config).get_text_config()
+            options["experts_implementation"] = "eager"  # it copies only the chosen experts' weights
+            if getattr(self._text, "attn_logit_softcapping", None):  # torch's fused attention has no cap
+                self.attention = options["attn_implementation"] = "eager"
+        self._module = building.module(config, options=options).eval()
+        self._give_values()
+        self._head = None if self._is_custom else self._module.get_output_embeddings()
+        if type(self._head) is nn.Linear:
+            self._head.forward = self._cheap_head  # type: ignore[assignment]
+        if not self._is_custom:
+            self._keep_first_blocks()
+
+    def check_logits(self) -> None:
+        logits, wanted = self._logits(self._tokens), (*self._tokens.shape, self._vocab)
+        if not isinstance(logits, Tensor):
+            raise Unfit(f"it returns a {type(logits).__name__}, and must return only the logits")
+        if logits.shape != wanted:
+            problem = f"for tokens of the shape {wanted[:2]} its logits have {tuple(logits.shape)}, and not {wanted}"
+            raise Unfit(f"{problem}. The last size is model.vocab_size")
+
+    def check_that_it_is_causal(self) -> None:
+        changed, half = self._tokens.clone(), self._tokens.shape[1] // 2
+        changed[:, half:] = (changed[:, half:] + 1) % self._vocab
+        before = self._logits(self._tokens)
+        if not _close(before, self._logits(self._tokens)):
+            raise Unfit("it gives other logits each time, also in eval mode")
+        if not _close(before[:, :half], self._logits(changed)[:, :half]):
+            raise Unfit("its logits depend on later tokens, so it would learn to copy its targets")
+
+    def check_that_buffers_are_constant(self) -> None:
+        before = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
+        self._module.train()
+        self._logits(self._tokens)
+        self._module.eval()
+        for name, buffer in self._module.named_buffers():
+            if name in before and not torch.equal(buffer, before[name]):
+                raise Unfit(f"its buffer {name} changes in training, and checkpoints hold only parameters")
+
+    def called_linears(self) -> list[str]:
+        """Some models use a layer's weight and never call it. No other layer can take such a one's place."""
+        called: dict[str, None] = {}
+        for block in blocks_of(self._module):
+            for path, layer in block.named_modules():
+                if type(layer) is nn.Linear and (name := path.rpartition(".")[2]) not in _ROUTERS:
+                    layer.register_forward_pre_hook(lambda *_, name=name: called.setdefault(name))
+        self._logits(self._tokens)
+        return list(called)
+
+    def unused(self) -> list[str]:
+        """Outside the blocks, the largest modules that take no part, such as a vision tower."""
+        used: set[Tensor] = {weight for block in blocks_of(self._module) for weight in block.parameters()}
+        used |= _leaves(logits_of(call(self._module, False, self._tokens)))
+        found: list[str] = []
+        for path, layer in self._module.named_modules():
+            weights = set(layer.parameters())
+            if weights and not weights & used and not path.startswith(tuple(f"{outer}." for outer in found)):
+                found.append(path)
+        return found
+
+    def isolates(self) -> bool:
+        """Whether two samples in one sequence get the logits that they have apart."""
+        apart = self._logits(self._tokens)
+        positions = torch.arange(self._tokens.shape[1]).repeat(1, 2)
+        try:
+            packed = self._logits(self._tokens.view(1, -1), positions)
+        except TypeError:  # it takes no position_ids
+            return False
+        other_neighbour = torch.cat([(self._tokens[0] + 1) % self._vocab, self._tokens[1]])[None]
+        second = self._logits(other_neighbour, positions).view_as(apart)[1]
+        # A leak may be faint with these weights, so the test with another neighbour is stricter.
+        return (
+            _close(packed.view_as(apart), apart)
+            and _close(second, packed.view_as(apart)[1], 1e-6)
+            and bool(apart.isfinite().all())
+        )
+
+    def with_final_logits(self, survey: Survey) -> Survey:
+        """Adds the scale and the cap, if those are all that comes after a plain head."""
+        self._head_calls.clear()
+        logits = self._logits(self._tokens)
+        if len(self._head_calls) != 1 or self._head is None or self._head.bias is not None:
+            return survey
+        ((hidden, output),) = self._head_calls
+        if hidden.shape[:-1] != self._tokens.shape or output.shape != logits.shape:
+            return survey
+        cap = getattr(self._text, "final_logit_softcapping", None)
+        uncapped = cap * torch.atanh(logits.double() / cap) if cap else logits.double()
+        scale = float(f"{(uncapped / output).nanmedian():.7g}")
+        found = replace(survey, logit_scale=1.0 if abs(scale - 1) < 1e-6 else scale, logit_cap=cap)
+        return found if scale > 0 and _close(final_logits(found, output), logits, 1e-6) else survey
+
+    def with_experts(self, survey: Survey) -> Survey:
+        per_token = next((getattr(self._text, key) for key in _EXPERTS_PER_TOKEN if getattr(self._text, key, 0)), 0)
+        if not isinstance(per_token, int) or not per_token:
+            return survey
+        with torch.no_grad():
+            outputs = call(self._module, False, self._tokens, routes=True)
+        survey = replace(survey, experts_per_token=per_token)
+        if not (router_logits := getattr(outputs, "router_logits", None)):
+            return survey
+        has_loss = getattr(outputs, "aux_loss", None) is not None
+        weight = getattr(self._module, "router_aux_loss_coef", getattr(self._text, "router_aux_loss_coef", None))
+        if has_loss and weight is None:
+            raise Unfit("it has a balancing loss, and no router_aux_loss_coef to weigh it by")
+        return replace(survey, experts=router_logits[0].shape[-1], balance_weight=float(weight or 0) * has_loss)
+
+    @torch.no_grad()
+    def _logits(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        return logits_of(call(self._module, self._is_custom, tokens, positions))
+
+    def _give_values(self) -> None:
+        made: dict[nn.Parameter, nn.Parameter] = {}
+        for layer in self._module.modules():
+            for name, old in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+                if old not in made:
+                    values = torch.randn(sum(old.shape) + 1, generator=self._generator)
+                    values = values / old.shape[-1] ** 0.5 if old.ndim > 1 else 1 + values / 10
+                    made[old] = nn.Parameter(values.as_strided(old.shape, [1] * old.ndim))
+                setattr(layer, name, made[old])
+
+    def _keep_first_blocks(self) -> None:
+        """Keeps at least one block of each kind."""
+        if isinstance(layers := layer_list(self._module), nn.ModuleList):
+            types = getattr(self._text, "layer_types", None) or [None] * len(layers)
+            kinds = [(kind, *dict(block.named_parameters())) for kind, block in zip(types, layers, strict=False)]
+            del layers[max(2, 1 + max(map(kinds.index, kinds))) :]
+
+    def _cheap_head(self, hidden: Tensor) -> Tensor:
+        assert self._head is not None
+        few = 5 * F.linear(hidden, self._head.weight[:_HEAD_ROWS])  # large enough to show a cap
+        output = few[..., torch.arange(self._head.out_features) % few.shape[-1]]
+        if self._head.bias is not None:
+            output = output + self._head.bias
+        self._head_calls.append((hidden, output.clone()))
+        return output
+
+
+def _close(a: Tensor, b: Tensor, tolerance: float = 1e-4) -> bool:
+    largest = float(a.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(a.float(), b.float(), rtol=0, atol=tolerance * largest, equal_nan=True)
+
+
+def _leaves(output: Tensor) -> set[Tensor]:
+    """The weights that a backward pass would reach."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}

@@ -1,0 +1,207 @@
+"""Gives any module from tokens to logits the interface of our decoder."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from trainer.config import Config
+from trainer.config.resolved import Survey
+from trainer.model.loss import IGNORE, HeadLoss, TokenLosses, logits_at, token_losses
+
+
+class ExternalModel(nn.Module):
+    first = last = True  # it is never a part of a pipeline
+
+    def __init__(self, module: Any, config: Config, training_loss: TokenLosses = token_losses) -> None:
+        super().__init__()
+        self.module = module
+        self.blocks = blocks_of(module)
+        self._survey = survey = config.resolved.survey or Survey()
+        self._is_custom, self._vocab = bool(config.model.custom), config.model.vocab
+        self._is_half = config.precision.kind != "fp32"
+        self.unpacks = not survey.isolates  # it runs each sample of a packed sequence as a sequence of its own
+        self.loss = HeadLoss(training_loss)
+        self._head_inputs: list[Tensor] = []
+        if survey.logit_scale is not None:
+            module.get_output_embeddings().forward = self._in_place_of_the_head
+            self.loss.wrap(lambda losses_of: partial(_with_final_logits, survey, losses_of))
+        self.logits_at: Callable[[Tensor, Tensor | None, Tensor], Tensor] = logits_at
+        self.sequence_losses: list[Tensor] | None = None  # as in `Decoder`
+        self.on_hidden: Callable[[Tensor, Tensor | None], None] | None = None
+        self.routing: list[Tensor] | None = None  # gains each pass's summed balancing loss, and its experts' counts
+        self.compiled = False
+
+    @property
+    def embedding(self) -> nn.Module:
+        return cast(nn.Module, self.module.get_input_embeddings())
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """By their names in a checkpoint, which are the module's own."""
+        return dict(self.module.named_parameters())
+
+    def block_weights(self) -> set[nn.Parameter]:
+        return {weight for block in self.blocks for weight in block.parameters()}
+
+    def used_outside_their_modules(self) -> list[Tensor]:
+        in_blocks = self.block_weights()
+        return [weight for weight in self.parameters() if weight not in in_blocks]
+
+    def hidden_matrices(self) -> set[str]:
+        """The blocks' matrices and stacks of experts."""
+        tables = {layer.weight for layer in self.modules() if isinstance(layer, nn.Embedding)}
+        if self.blocks == [self.module]:
+            tables |= {weight for weight in self.parameters() if weight.shape[0] == self._vocab}
+        candidates = self.block_weights() - tables
+        return {
+            name
+            for name, weight in self.weights().items()
+            if weight in candidates and "bias" not in name.rpartition(".")[2]
+            if weight.ndim == 2 or (weight.ndim == 3 and "expert" in name)
+        }
+
+    def give_all_weights_gradients(self) -> None:
+        """Else ranks would reduce different sets of gradients, as when an expert gets no token on one of them."""
+        for block in self.blocks:
+            block.forward = partial(_depending_on_all_weights, block, block.forward)
+
+    def forward(
+        self, x: Tensor, targets: Tensor, positions: Tensor | None = None, noise: Tensor | None = None
+    ) -> Tensor:
+        """Returns the summed loss. `positions` start from 0 again at each sample of a packed sequence."""
+        if self.module.training != torch.is_grad_enabled():
+            self.module.train(torch.is_grad_enabled())
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self._is_half):
+            if positions is not None and self.unpacks:
+                samples = (positions.flatten() == 0).cumsum(0).view_as(x) - 1
+                rows = x.new_zeros(int(samples.max()) + 1, int(positions.max()) + 1).index_put_((samples, positions), x)
+                hidden, head, outputs = self._run(rows, None)
+                hidden = hidden[samples, positions]
+            else:
+                hidden, head, outputs = self._run(x, positions)
+            if self.on_hidden:
+                self.on_hidden(hidden, head)
+            if head is None:
+                loss = self.loss.of_logits(hidden, targets, self.sequence_losses)
+            else:
+                loss = self.loss(hidden, head, targets, self.sequence_losses)
+        if self._survey.experts and torch.is_grad_enabled():
+            loss = loss + self._balancing_loss(outputs, (targets != IGNORE).sum())
+        return _depending_on(self.used_outside_their_modules(), loss)
+
+    def _run(self, tokens: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor | None, Any]:
+        """The head's input and weight, or else the logits and None. Then all that the module has returned."""
+        routes = bool(self._survey.experts) and torch.is_grad_enabled()
+        outputs = call(self.module, self._is_custom, tokens, positions, routes)
+        if self._survey.logit_scale is None:
+            return logits_of(outputs), None, outputs
+        return self._head_inputs.pop(), self.module.get_output_embeddings().weight, outputs
+
+    def _in_place_of_the_head(self, hidden: Tensor) -> Tensor:
+        self._head_inputs.append(hidden)
+        return hidden.new_zeros(len(hidden), 1, self._vocab)
+
+    def _balancing_loss(self, outputs: Any, trained_tokens: Tensor) -> Tensor:
+        """transformers gives a mean over the micro-batch. Each of its trained tokens bears that once."""
+        mean = getattr(outputs, "aux_loss", None)
+        total = trained_tokens * (0.0 if mean is None else mean.float())
+        if self.routing is not None:
+            has_tokens = trained_tokens > 0  # else it only pads a rank's share
+            counts = [self._choices(logits) * has_tokens for logits in outputs.router_logits]
+            self.routing.append(torch.cat([total.detach()[None], *counts]))
+        return self._survey.balance_weight * total
+
+    def _choices(self, router_logits: Tensor) -> Tensor:
+        """How many tokens have chosen each expert."""
+        scores = router_logits.detach().flatten(0, -2).float()
+        return torch.zeros_like(scores).scatter_(1, scores.topk(self._survey.experts_per_token).indices, 1).sum(0)
+
+
+def call(module: Any, is_custom: bool, tokens: Tensor, positions: Tensor | None = None, routes: bool = False) -> Any:
+    if is_custom:
+        return module(tokens)
+    options: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+    if routes or getattr(module.config, "output_router_logits", False):
+        options["output_router_logits"] = routes
+    return module(input_ids=tokens, use_cache=False, return_dict=True, **options)
+
+
+def logits_of(outputs: Any) -> Tensor:
+    return cast(Tensor, getattr(outputs, "logits", outputs))
+
+
+def final_logits(survey: Survey, logits: Tensor) -> Tensor:
+    """What the model does to its head's output."""
+    if survey.logit_scale not in (None, 1):
+        logits = logits * survey.logit_scale
+    return survey.logit_cap * F.tanh(logits.float() / survey.logit_cap) if survey.logit_cap else logits
+
+
+def _with_final_logits(survey: Survey, losses_of: TokenLosses, logits: Tensor, targets: Tensor) -> Tensor:
+    return losses_of(final_logits(survey, logits), targets)
+
+
+def layer_list(module: nn.Module) -> nn.Module | None:
+    """The container of the blocks: of those whose members share no weight with anything else, the largest."""
+    uses = [weight for _, weight in module.named_parameters(remove_duplicate=False)]
+
+    def holds_blocks(container: nn.Module) -> bool:
+        if container is module or not isinstance(container, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+            return False
+        own = [list(block.parameters()) for block in container.children()]
+        inside = set(container.parameters())
+        are_layers = all(own) and all(any(True for _ in block.children()) for block in container.children())
+        are_callable = not any(isinstance(block, nn.ModuleList | nn.ModuleDict) for block in container.children())
+        return (
+            bool(own)
+            and are_layers
+            and are_callable
+            and sum(map(len, own)) == sum(w in inside for w in uses) == len(inside)
+        )
+
+    containers = filter(holds_blocks, module.modules())
+    return max(containers, key=lambda container: sum(weight.numel() for weight in container.parameters()), default=None)
+
+
+def blocks_of(module: nn.Module) -> list[nn.Module]:
+    """The units that are sharded, recomputed and compiled. A module with no list of layers is one."""
+    layers = layer_list(module)
+    return [module] if layers is None else list(layers.children())
+
+
+def first_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    return next(leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor))
+
+
+def _depending_on_all_weights(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = forward(*args, **kwargs)
+    if isinstance(result, Tensor):
+        return _depending_on(block.parameters(), result)
+    first = first_tensor(result)
+    return pytree.tree_map(lambda leaf: _depending_on(block.parameters(), leaf) if leaf is first else leaf, result)
+
+
+def _depending_on(weights: Iterable[Tensor], x: Tensor) -> Tensor:
+    trained = [weight for weight in weights if weight.requires_grad] if torch.is_grad_enabled() else []
+    return _ZeroGradients.apply(x, *trained) if trained else x  # type: ignore[no-untyped-call]
+
+
+class _ZeroGradients(torch.autograd.Function):
+    """Passes `x` on, and adds zero to the weights' gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.zeros = [
+            weight.new_zeros(()).expand(weight.shape) if type(weight) is nn.Parameter else None for weight in weights
+        ]
+        return x.clone()  # the model may go on in place
+
+    @staticmethod
+    def backward(ctx: Any, x_grad: Tensor) -> tuple[Tensor | None, ...]:
+        return x_grad, *ctx.zeros

@@ -1,0 +1,100 @@
+"""Compares the logits that transformers gets from an export with those of the model as it has trained.
+
+Our decoder is taken from the run's frozen code, which someone may have edited.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from keepstep.errors import RunError
+from keepstep.run import storage
+from keepstep.utils.units import show_size
+from trainer.config import Config
+from trainer.folder import RunFolder
+
+_TOKENS = 256
+_TOLERANCE = 2e-4  # of the largest logit. Rounding in fp32 has stayed below a tenth of it.
+_BYTES_PER_PARAMETER = 8  # fp32, and as much again while transformers converts the file's tensors
+_PACKAGES = ("trainer", "keepstep")
+
+Fill = Callable[[dict[str, Tensor]], None]
+
+
+def of_decoder(run: RunFolder, config: Config, folder: Path, dtype: str, fill: Fill) -> None:
+    def logits(tokens: Tensor) -> Tensor:
+        with _importing_from(run.code), torch.device("meta"):
+            decoder = importlib.import_module("trainer.model.decoder")
+            known = {each.name for each in fields(decoder.Model)}
+            shape = decoder.Model(**{key: value for key, value in asdict(config.model).items() if key in known})
+            model = decoder.Decoder(shape)
+        weights = {
+            name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, shape in config.model.tensors.items()
+        }
+        if extra := model.state_dict().keys() - weights.keys():
+            raise _mismatch(f"the run's decoder has the weight {min(extra)}, which transformers has no place for")
+        fill(weights)
+        model.load_state_dict({name: weights.pop(name).float() for name in list(weights)}, assign=True)
+        result: Tensor = model(tokens)
+        return result
+
+    compare(config, folder, logits)
+
+
+@torch.no_grad()
+def compare(config: Config, folder: Path, our_logits: Callable[[Tensor], Tensor], **options: Any) -> None:
+    """Raises RunError if they differ. The two models are in memory one after the other."""
+    if (needed := _BYTES_PER_PARAMETER * config.parameters) > psutil.virtual_memory().available:
+        print(f"Note: the export's logits are not checked, since that takes {show_size(needed)}.", file=sys.stderr)
+        return
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from transformers import AutoModelForCausalLM
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    trust = config.model.trust_remote_code
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trust, **options)
+    vocab = model.config.get_text_config().vocab_size  # an adapter's base lacks any added tokens
+    tokens = torch.randint(vocab, (1, min(_TOKENS, config.data.seq_len)), generator=torch.Generator().manual_seed(0))
+    theirs = model(tokens, use_cache=False).logits
+    del model
+    ours = our_logits(tokens)[..., :vocab]
+    gap, largest = float((ours - theirs).abs().max()), float(ours.abs().max())
+    if not gap <= _TOLERANCE * largest:
+        raise _mismatch(f"transformers gives logits that differ from the run's by {gap:.3g}, of at most {largest:.3g}")
+
+
+def _mismatch(problem: str) -> RunError:
+    return RunError(
+        f"Nothing was exported: {problem}. Has the decoder in the run's code been edited? "
+        "--no-check writes the weights anyway, for code of your own to load."
+    )
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Inside it, our packages are those in `folder`, if it has them."""
+
+    def take_out() -> dict[str, Any]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _PACKAGES}
+
+    if not storage.exists(folder / "trainer/model/decoder.py"):
+        yield
+        return
+    installed, path, finders = take_out(), sys.path[:], sys.meta_path[:]
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        take_out()
+        sys.modules.update(installed)
+        sys.path[:], sys.meta_path[:] = path, finders

@@ -1,0 +1,57 @@
+"""Builds a config's model without memory for its weights, and allocates that later. For every engine."""
+
+import torch
+from torch import nn
+
+from trainer.config import Config
+from trainer.data.batches import Batch
+from trainer.external import building
+from trainer.external.wrapper import ExternalModel
+from trainer.model import lora
+from trainer.model.decoder import Decoder
+from trainer.model.loss import HeadLoss, objective
+
+LanguageModel = Decoder | ExternalModel
+
+
+def build(config: Config, layers: range | None = None) -> LanguageModel:
+    """With its adapter and its loss, and with its weights on the meta device. `layers` are a pipeline stage's."""
+    if config.model.is_external:
+        return building.wrapped(config)
+    with torch.device("meta"):
+        model = Decoder(config.model, layers)
+    lora.adapt(model, config)
+    model.loss = HeadLoss(objective(config.loss))
+    return model
+
+
+def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    """Unlike `to_empty`, it keeps weights tied and buffers filled, and does not import the compiler."""
+    made: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if old not in made:
+                empty = torch.empty(old.shape, dtype=dtype or old.dtype, device=device)
+                made[old] = nn.Parameter(empty, old.requires_grad)
+            setattr(module, name, made[old])
+    move_buffers(model, device)
+
+
+def allocate_sharded(model: nn.Module, device: torch.device) -> None:
+    """`allocate`, for a model under FSDP."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device=device)
+    for name, values in buffers.items():
+        model.get_buffer(name).copy_(values)
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, buffer.to(device))
+
+
+def seed_dropout(batch: Batch) -> None:
+    """Makes what a model draws in a step the same after a restart."""
+    if batch.seed is not None:
+        torch.manual_seed(batch.seed)
