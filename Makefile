@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= speed growth checkpoints recovery data finetuning monitoring release scripts
+BENCH ?= speed growth checkpoints recovery data finetuning monitoring release scripts models
 # The GPU targets install nothing. They take .venv if it is there, and else the Python at hand.
 GPU_PYTHON ?= PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -u
 CUDA_TORCH ?= 2.13.0
 CUDA_SITE ?= .venv/cuda-$(CUDA_TORCH)
 
-.PHONY: run setup lint test test-compat test-scripts test-browser test-examples test-site test-slurm test-null-gpu test-gpu soak bench bench-gpu
+.PHONY: run setup lint test test-compat test-models test-scripts test-browser test-examples test-site test-slurm test-null-gpu test-gpu soak bench bench-gpu
 
 run: setup # make run ARGS='parallel=fsdp launcher.procs_per_node=2'
 	@$(BIN)/keepstep run $(ARGS)
@@ -29,6 +29,9 @@ test: setup
 
 test-compat: setup # release 0.1.0's unit tests, and a live run of that release
 	$(BIN)/pytest tests/compat/check_*.py --numprocesses 2 $(ARGS)
+
+test-models: setup
+	$(BIN)/pytest -m models --numprocesses 2 --dist worksteal $(ARGS)
 
 test-scripts: setup
 	$(BIN)/pytest -m scripts --numprocesses 2 --dist worksteal $(ARGS)

@@ -22,11 +22,13 @@ from trainer.data.batches import Batches
 from trainer.evaluation import evaluate
 from trainer.model.loss import IGNORE
 from trainer.parallel import engines
+from trainer.parallel.native import NativeEngine
 from trainer.restore import first_weights, load_frozen
 
 # Sizes that two and four tensor ranks divide, and three shards do not. Five layers make uneven stages.
 SHAPE = *SMALL, "model.n_layers=5", "model.ffn_dim=44", "data.val_fraction=0.03", "optim.grad_clip=0.8"
 SHAPE += ("optim.eps=1e-6",)  # Adam magnifies the rounding of a gradient near eps by lr / eps
+ALONE = World(0, 1, torch.device("cpu"))
 GPT = "model.family=gpt2 model.n_kv_heads=4 model.tie_embeddings=true"
 
 os.environ["DS_ACCELERATOR"] = "cpu"
@@ -82,6 +84,14 @@ def fresh(world, config):
     load_frozen(config, engine), first_weights(config, engine.state())
     engine.restored(0)
     return engine
+
+
+def first_gradients(config):
+    """In this process: the engine, its first batch, that one's mean loss, and each weight's gradient."""
+    engine, batch = NativeEngine(config, ALONE), Batches(config, ALONE).batch(0, 0)
+    load_frozen(config, engine), first_weights(config, engine.state())
+    loss = engine.backward(batch) / batch.tokens
+    return engine, batch, loss, {name: weight.grad for name, weight in engine.model.weights().items()}
 
 
 def trace_only():

@@ -1,7 +1,6 @@
 """Builds a model of transformers, or a user's own, with its weights on the meta device and its buffers filled."""
 
 import inspect
-import itertools
 import json
 import os
 import pkgutil
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from keepstep.errors import UserError
 from trainer.config import Config
@@ -20,6 +20,8 @@ from trainer.external import adapter
 from trainer.external.wrapper import ExternalModel
 from trainer.model import stored
 from trainer.model.loss import objective
+
+_LARGE = 2**27  # values
 
 
 def wrapped(config: Config) -> ExternalModel:
@@ -44,23 +46,41 @@ def module(
 
     A real parameter has memory, and the values that the model's own code gives it.
     """
-    numbers, seen = itertools.count(), dict[int, nn.Parameter]()
+    seen: dict[int, nn.Parameter] = {}
 
-    def place(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+    def place(_: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if id(parameter) in seen:  # it is being tied
             return parameter
-        if not is_real(next(numbers)):
+        if not is_real(len(seen)):
             parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        elif parameter.is_meta:
+            raise ValueError(f"its code gives the parameter {name} no values")
         seen[id(parameter)] = parameter
         return parameter
 
     hook: Any = nn.modules.module.register_module_parameter_registration_hook
-    with hook(place), torch.random.fork_rng([]):
+    with hook(place), _NoLargeAllocations(lambda: not is_real(len(seen))), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.run.seed if seed is None else seed)
         built = _custom(config) if config.model.custom else _of_transformers(config, options or {})
     if made is not None:
         made += seen.values()
     return built
+
+
+class _NoLargeAllocations(TorchFunctionMode):
+    """Makes what can only be a weight on the meta device. A stack of experts may be more than a host will allocate."""
+
+    def __init__(self, applies: Callable[[], bool]) -> None:
+        super().__init__()
+        self._applies = applies
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros) and self._applies():
+            on_meta = function(*args, **kwargs | {"device": "meta"})
+            if on_meta.numel() >= _LARGE:
+                return on_meta
+        return function(*args, **kwargs)
 
 
 def settings(config: Config) -> Any:

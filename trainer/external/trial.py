@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from trainer.config import Config
 from trainer.config.resolved import Survey
@@ -16,7 +17,7 @@ from trainer.external import building
 from trainer.external.wrapper import blocks_of, call, final_logits, layer_list, logits_of
 
 _TOKENS = 16
-_HEAD_ROWS = 61  # that are computed. The other logits repeat them.
+_ROWS = 61  # of a linear layer, that are computed. Its other outputs repeat those.
 _ROUTERS = ("gate", "router")  # small, and sensitive to rounding
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
 
@@ -28,6 +29,11 @@ class Unfit(ValueError):
 def observe(config: Config) -> Survey:
     """The fields of a survey that only running the model can give."""
     trial = _Trial(config)
+    with _FewRows():
+        return _observe(config, trial)
+
+
+def _observe(config: Config, trial: "_Trial") -> Survey:
     survey = Survey(attention=trial.attention)
     trial.check_logits()
     trial.check_that_it_is_causal()
@@ -37,6 +43,17 @@ def observe(config: Config) -> Survey:
         return survey
     survey = replace(survey, unused=trial.unused(), isolates=trial.isolates())
     return trial.with_experts(trial.with_final_logits(survey))
+
+
+class _FewRows(TorchFunctionMode):
+    """Computes only the first rows of a linear layer. A matmul would first copy the whole weight."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.linear or len(args) < 2 or kwargs:
+            return function(*args, **kwargs or {})
+        x, weight, *bias = args
+        few = F.linear(x, weight[:_ROWS], *(None if values is None else values[:_ROWS] for values in bias))
+        return few[..., torch.arange(len(weight)) % _ROWS]
 
 
 class _Trial:
@@ -55,7 +72,7 @@ class _Trial:
         self._give_values()
         self._head = None if self._is_custom else self._module.get_output_embeddings()
         if type(self._head) is nn.Linear:
-            self._head.forward = self._cheap_head  # type: ignore[assignment]
+            self._head.register_forward_hook(self._watch_head)
         if not self._is_custom:
             self._keep_first_blocks()
 
@@ -174,14 +191,9 @@ class _Trial:
             kinds = [(kind, *dict(block.named_parameters())) for kind, block in zip(types, layers, strict=False)]
             del layers[max(2, 1 + max(map(kinds.index, kinds))) :]
 
-    def _cheap_head(self, hidden: Tensor) -> Tensor:
-        assert self._head is not None
-        few = 5 * F.linear(hidden, self._head.weight[:_HEAD_ROWS])  # large enough to show a cap
-        output = few[..., torch.arange(self._head.out_features) % few.shape[-1]]
-        if self._head.bias is not None:
-            output = output + self._head.bias
-        self._head_calls.append((hidden, output.clone()))
-        return output
+    def _watch_head(self, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        self._head_calls.append((args[0], 5 * output))  # large enough to show a cap
+        return 5 * output
 
 
 def _close(a: Tensor, b: Tensor, tolerance: float = 1e-4) -> bool:

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,11 @@ Fill = Callable[[dict[str, Tensor]], None]
 
 def of_decoder(run: RunFolder, config: Config, folder: Path, dtype: str, fill: Fill) -> None:
     def logits(tokens: Tensor) -> Tensor:
-        with _importing_from(run.code), torch.device("meta"):
+        with _importing_from(run.code):
             decoder = importlib.import_module("trainer.model.decoder")
-            known = {each.name for each in fields(decoder.Model)}
-            shape = decoder.Model(**{key: value for key, value in asdict(config.model).items() if key in known})
-            model = decoder.Decoder(shape)
+        keys = {each.name for each in fields(decoder.Model)} & vars(config.model).keys()
+        with torch.device("meta"):
+            model = decoder.Decoder(decoder.Model(**{key: getattr(config.model, key) for key in keys}))
         weights = {
             name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, shape in config.model.tensors.items()
         }
@@ -90,11 +90,11 @@ def _importing_from(folder: Path) -> Iterator[None]:
     if not storage.exists(folder / "trainer/model/decoder.py"):
         yield
         return
-    installed, path, finders = take_out(), sys.path[:], sys.meta_path[:]
+    installed = take_out()
     sys.path.insert(0, str(folder))
     try:
         yield
     finally:
         take_out()
         sys.modules.update(installed)
-        sys.path[:], sys.meta_path[:] = path, finders
+        sys.path.remove(str(folder))

@@ -8,24 +8,15 @@ import torch.nn.functional as F
 import transformers
 
 from keepstep.errors import UserError
-from keepstep.world import World
 from tests.harness import TEXT
 from tests.models import FAMILIES, YARN, fine_tuning
-from tests.ranks import configure, trace_only, train_each
-from trainer.data.batches import Batches
+from tests.ranks import ALONE, configure, first_gradients, trace_only, train_each
+from trainer.external import building
 from trainer.model.loss import IGNORE
 from trainer.parallel.native import NativeEngine
-from trainer.restore import first_weights, load_frozen
+from trainer.restore import first_weights
 
-ALONE = World(0, 1, torch.device("cpu"))
 TEXTS = f"data.path={TEXT} data.seq_len=32 train.steps=10"
-
-
-def gradients(config):
-    engine, batch = NativeEngine(config, ALONE), Batches(config, ALONE).batch(0, 0)
-    load_frozen(config, engine), first_weights(config, engine.state())
-    loss = engine.backward(batch) / batch.tokens
-    return batch, loss, {name: weight.grad for name, weight in engine.model.weights().items()}
 
 
 def reference(config):
@@ -58,7 +49,7 @@ def test_a_family_has_the_loss_and_gradients_of_transformers(tmp_path, capsys, f
     survey, model = config.resolved.survey, reference(config)
     assert survey.isolates and survey.logit_scale == 1 and survey.parameters == model.num_parameters()
 
-    batch, loss, ours = gradients(config)
+    _, batch, loss, ours = first_gradients(config)
     tokens, targets = batch.inputs[0], batch.targets[0]
     routing = {"output_router_logits": True} if survey.experts else {}
     assert_same(loss, ours, model(tokens, labels=tokens, shift_labels=targets, **routing).loss, model)
@@ -78,7 +69,7 @@ def test_a_family_has_the_loss_and_gradients_of_transformers(tmp_path, capsys, f
 def test_packed_samples_train_as_they_do_apart(tmp_path, family, settings, isolates, scale):
     config = configure("data.seq_len=96 train.global_batch=2", base=fine_tuning(tmp_path, family, **settings))
     assert (config.resolved.survey.isolates, config.resolved.survey.logit_scale) == (isolates, scale)
-    batch, loss, ours = gradients(config)
+    _, batch, loss, ours = first_gradients(config)
     assert ((batch.positions == 0).sum(-1) > 1).any()
     assert_same(loss, ours, sample_by_sample(model := reference(config), batch), model)
 
@@ -88,6 +79,7 @@ def _layouts(base, common, layouts, ranks, **options):
     return alone[0], train_each([configure(f"{common} {layout}", ranks, base) for layout in layouts], **options)
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("family", "common", "ranks", "layouts"),
     [
@@ -114,6 +106,7 @@ def test_a_layout_takes_the_steps_of_one_rank(tmp_path, family, common, ranks, l
         torch.testing.assert_close(ours, alone, rtol=0, atol=1e-5)
 
 
+@pytest.mark.models
 def test_other_precisions_and_compiled_blocks_track_fp32(tmp_path):
     layouts = ["precision=bf16 train.compile=true train.recompute=full", "precision=fp8 parallel=fsdp"]
     layouts += ["precision=bf16 parallel=zero3", "parallel.tp=2 optim=muon"]
@@ -125,8 +118,6 @@ def test_other_precisions_and_compiled_blocks_track_fp32(tmp_path):
 
 
 def test_random_weights_are_drawn_as_transformers_does_and_never_all_at_once(tmp_path, monkeypatch):
-    from trainer.external import building
-
     base = fine_tuning(tmp_path, "gemma2", initializer_range=0.1)[1:]
     for path in tmp_path.glob("base/*.safetensors*"):
         path.unlink()

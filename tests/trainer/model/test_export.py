@@ -1,9 +1,12 @@
+import shutil
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from keepstep.errors import UserError
+from keepstep.errors import RunError, UserError
 from tests.harness import keepstep
+from trainer.folder import RunFolder
 from trainer.model import export
 from trainer.model.decoder import Decoder
 
@@ -35,3 +38,22 @@ def test_a_tied_and_stretched_model_exports_in_shards(new_run, tmp_path, monkeyp
     assert_gives_our_logits(run, tmp_path / "out")
     with pytest.raises(UserError, match="not an empty folder"):
         export.export(run.folder, run.checkpoints()[30], tmp_path / "out", "float32")
+
+
+def test_qk_norm_and_the_initial_scale_train_and_export(new_run, tmp_path):
+    run = new_run("model.qk_norm=true", "model.init_std=0.1", "train.steps=2").complete()
+    assert run.tensors()["model/lm_head.weight"].std().item() == pytest.approx(0.1, rel=0.05)
+    assert "model/layers.0.self_attn.q_norm.weight" in run.tensors()
+    export.export(run.folder, run.checkpoints()[2], tmp_path / "out", "float32")
+    assert_gives_our_logits(run, tmp_path / "out")
+
+
+def test_a_decoder_that_was_edited_is_not_exported_as_a_llama(undisturbed, tmp_path):
+    run = RunFolder(shutil.copytree(undisturbed().path, tmp_path / "run"))
+    decoder, checkpoint = run.code / "trainer/model/decoder.py", undisturbed().checkpoints()[30]
+    decoder.write_text(decoder.read_text().replace("F.silu(", "F.relu("))
+    with pytest.raises(RunError, match="logits that differ from the run's"):
+        export.export(run, checkpoint, tmp_path / "out", "bfloat16")
+    assert not (tmp_path / "out").exists()
+    export.export(run, checkpoint, tmp_path / "out", "bfloat16", check=False)
+    assert (tmp_path / "out/model.safetensors").exists()

@@ -2,15 +2,13 @@ import pytest
 import torch
 
 from keepstep.errors import UserError
-from keepstep.world import World
-from tests.ranks import configure, on_ranks, train_each
+from tests.ranks import ALONE, configure, on_ranks, train_each
 from trainer.data.batches import Batches
 from trainer.model.decoder import Decoder
 from trainer.optim import muon
 from trainer.parallel.native import NativeEngine
 from trainer.restore import first_weights
 
-ALONE = World(0, 1, torch.device("cpu"))
 GROUPS = "optim.groups=[{match:'embed*',weight_decay:0},{match:'*.mlp.*',lr_scale:0.5},{match:'*norm*',lr_scale:3}]"
 
 
@@ -38,6 +36,7 @@ def test_an_optimizer_and_its_groups_take_the_steps_of_torchs_own(kind):
     assert sum(shard.box.volume for shard in engine.state()) * 4 == config.checkpoint_bytes
 
 
+@pytest.mark.models
 def test_each_layout_gives_the_losses_of_one_rank():
     common = f"optim=muon {GROUPS} model.n_layers=2"
     layouts = ["parallel=ddp", "parallel=fsdp", "parallel=hsdp parallel.shards=2", "parallel=fsdp parallel.tp=2"]

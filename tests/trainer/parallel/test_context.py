@@ -11,6 +11,7 @@ from trainer.data.batches import Batches
 ODD_HEADS = "model.n_heads=3 model.n_kv_heads=1 model.head_size=8 model.qk_norm=true loss.z_weight=0.01"
 
 
+@pytest.mark.models
 def test_divided_sequences_take_the_steps_of_one_rank(tmp_path):
     packed = {"base": fine_tuning(tmp_path)}
     cases = [

@@ -33,7 +33,11 @@ TWO_PASSES = "train.global_batch=8 model.n_layers=3"
         (GPT, 3, "parallel.pp=3 train.micro_batch=4"),
         (f"{UNCLIPPED} model.n_layers=2", 3, "parallel=zero3 train.micro_batch=2"),
         (GPT, 2, "parallel=zero3 parallel.offload_optimizer=true train.recompute=selective"),
-        ("model.n_layers=2", 4, "parallel=fsdp parallel.tp=2 parallel.cp=2 train.recompute=selective"),
+        (
+            "model.n_layers=2 loss.z_weight=0.01",
+            4,
+            "parallel=fsdp parallel.tp=2 parallel.cp=2 train.recompute=selective",
+        ),
         (f"{GPT} {TWO_PASSES}", 8, "parallel=fsdp parallel.tp=2 parallel.pp=2 train.micro_batch=2"),
     ],
 )
@@ -145,3 +149,10 @@ def test_a_flat_stretch_is_three_boxes_at_most():
     for cuts in ((0, 3, 4, 30, 35), (0, 0, 6, 22, 35)):
         parts = [stretch((5, 7), *pair) for pair in itertools.pairwise(cuts)]
         assert covers([box for part in parts for box in part], Box.whole((5, 7))) and max(map(len, parts)) == 3
+
+
+def test_a_flat_stretch_of_a_stack_of_matrices_is_its_boxes_in_order():
+    values = torch.arange(60).view(3, 4, 5)
+    for start, end in itertools.combinations(range(0, 61, 3), 2):
+        parts = [values[box.within(Box.whole(values.shape))].flatten() for box in stretch(values.shape, start, end)]
+        assert torch.cat(parts).tolist() == list(range(start, end))
