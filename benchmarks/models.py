@@ -52,7 +52,7 @@ def _held_out_loss(optimizer: str, rate: float, steps: int) -> float:
 
 
 def muon() -> bool:
-    """Each run has a whole schedule. Muon's are shortened, at its best rate, until one no longer reaches AdamW's loss."""
+    """Each run has a whole schedule. Muon's length is varied, at its best rate, until it crosses AdamW's loss."""
     if "SHAKESPEARE" not in os.environ:
         print("skip  Muon against AdamW, which needs SHAKESPEARE=PATH")
         return True
