@@ -1,5 +1,6 @@
 """Drives real runs through the command line, and plants faults in them."""
 
+import ctypes
 import json
 import os
 import re
@@ -78,6 +79,11 @@ def flip_byte(path, at=-100):
     data = bytearray(path.read_bytes())
     data[at] ^= 1
     path.write_bytes(data)
+
+
+def reset(connection):
+    """Ends a TCP connection with a reset, as a firewall might. Linux does that for a connect to no address."""
+    assert ctypes.CDLL(None).connect(connection.fileno(), bytes(16), 16) == 0
 
 
 def read_state(checkpoint):

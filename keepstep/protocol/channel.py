@@ -33,6 +33,7 @@ class Channel:
     def __init__(self, sock: socket.socket, secret: bytes | None = None, nonce: bytes | None = None) -> None:
         """`nonce` is this side's, if that has been sent already."""
         self.socket = sock
+        self.peer: Address = ("", 0)  # what `connect` was given
         self.end_cause = ""  # why iterating has stopped
         self._lock = threading.Lock()
         self._sent = self._received = 0
@@ -60,7 +61,9 @@ class Channel:
         began = clock.now()
         while True:
             try:
-                return cls(socket.create_connection((address[0], address[1]), seconds), secret)
+                channel = cls(socket.create_connection((address[0], address[1]), seconds), secret)
+                channel.peer = address
+                return channel
             except TimeoutError:
                 if clock.last_pause().end < began:
                     raise
@@ -141,6 +144,11 @@ class Channel:
         """Ends the channel for its reader too, which `close` does not."""
         with suppress(OSError):  # it has ended already
             self.socket.shutdown(socket.SHUT_RDWR)
+
+    def stop_sending(self) -> None:
+        """The peer then sees the end, and what it has sent can still be read."""
+        with suppress(OSError):  # it has ended already
+            self.socket.shutdown(socket.SHUT_WR)
 
     @staticmethod
     def _transfer(call: Callable[[memoryview], int], data: memoryview) -> int:

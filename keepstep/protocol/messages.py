@@ -251,10 +251,13 @@ class LogLine(Message):
 
 
 class Join(Message):
+    """The first message of each connection."""
+
     name: str
     index: int
     replicas: Address  # where its copier serves the local tier
     invitations: Address
+    token: str = ""  # the same when the agent makes a lost connection again
 
 
 class SignalReceived(Report):
@@ -313,6 +316,7 @@ class StoreOpened(Report):
 class NeedCheckpoint(Report):
     rows: dict[str, list[int]] | None  # see checkpoint/rows.py. None asks for this rank's own file, whatever it has.
     own_file: bool  # name only this rank's own file, if it has exactly these rows
+    regions: dict[str, list[int]] = field(default_factory=dict)  # see checkpoint/regions.py
 
 
 class Attached(Report):

@@ -8,11 +8,13 @@ import math
 import queue
 import signal
 import time
+import uuid
 from dataclasses import replace
 
 from keepstep.protocol import messages
 from keepstep.protocol.channel import Channel
 from keepstep.protocol.messages import Address, Message
+from keepstep.protocol.resumable import ResumableChannel
 from keepstep.run.files import JsonDict
 from keepstep.utils import clock, threads
 from launch import gpu_health, processes
@@ -67,12 +69,19 @@ class Agent:
         self._last_wait = self._reported_wait_at = self._looked_at_workers = -math.inf
         self._start_monitors()
 
-    def serve(self, leader: Channel, invitations: Address) -> str | None:
+    def serve(self, connection: Channel, invitations: Address) -> str | None:
         """Works for one leader. Returns how the job has ended for this node, or None if the leader is lost."""
-        self._leader, node = leader, self._node
+        node, address = self._node, connection.peer
         self.leader_gave_way, self._halt = False, None
-        leader.try_post(messages.Join(node.name, node.index, node.address_of(self._replicas), invitations))
-        leader.keep_alive(self._config.node_timeout)
+        join = messages.Join(node.name, node.index, node.address_of(self._replicas), invitations, uuid.uuid4().hex)
+
+        def connect_again(channel: ResumableChannel, seconds: float) -> None:
+            another = Channel.connect(address, self._run.secret(), seconds)
+            another.post(join)
+            channel.attach(another)
+
+        connection.try_post(join)
+        self._leader = leader = ResumableChannel(connection, self._config.node_timeout, connect_again)
         self._watch("leader", leader)
         if self._signal:  # the last leader may not have acted on it
             self._report(self._signal)
@@ -289,7 +298,7 @@ class Agent:
             reply = self._probe.try_now()
         self._enqueue(replace(reply, id=request.id))
 
-    def _watch(self, sender: Sender, channel: Channel) -> None:
+    def _watch(self, sender: Sender, channel: Channel | ResumableChannel) -> None:
         def read() -> None:
             for message in channel.read_all():
                 self._inbox.put((sender, message))

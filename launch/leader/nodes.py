@@ -14,11 +14,13 @@ from typing import Any
 from keepstep.protocol import messages
 from keepstep.protocol.channel import Channel, serve
 from keepstep.protocol.messages import Address, R, Request
+from keepstep.protocol.resumable import ResumableChannel
 from keepstep.utils import clock
 
 log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 120  # an agent that sends heartbeats, but does not answer for so long, counts as lost
+_PROBE_SECONDS = 1
 
 Urgent = messages.SignalReceived | messages.Unhealthy | messages.StorageWait
 
@@ -32,8 +34,9 @@ class Member:
     index: int
     name: str
     replicas: Address
-    channel: Channel
+    channel: ResumableChannel
     invitations: Address
+    token: str
 
 
 class Nodes:
@@ -118,34 +121,36 @@ class Nodes:
                     member.channel.hang_up()
         return {node: reply for node, future in futures.items() if (reply := future.result())}
 
-    def _listen(self, channel: Channel) -> None:
-        channel.keep_alive(self._timeout)
-        received = channel.read_all()
-        join = next(received, None)
+    def _listen(self, connection: Channel) -> None:
+        connection.socket.settimeout(self._timeout)
+        join = connection.read()
         if not isinstance(join, messages.Join):
             return
-        if not self._admit(join, channel):
+        if (member := self.members.get(join.name)) and member.token == join.token:
+            member.channel.attach(connection).wait()
+        elif channel := self._admit(join, connection):
+            try:
+                for message in channel.read_all():
+                    self._route(join.name, message)
+            finally:
+                channel.hang_up()
+                self._remove(join.name, channel.end_cause)
+        else:
             log.info("Dismissing %s: it has joined before, or is not among the attempt's nodes.", join.name)
-            channel.post(messages.EndJob("dismissed"))
-            for _ in received:  # until it has left
+            connection.post(messages.EndJob("dismissed"))
+            for _ in connection:  # until it has left
                 pass
-            return
-        try:
-            for message in received:
-                self._route(join.name, message)
-        finally:
-            channel.hang_up()
-            self._remove(join.name, channel.end_cause)
 
-    def _admit(self, join: messages.Join, channel: Channel) -> bool:
+    def _admit(self, join: messages.Join, connection: Channel) -> ResumableChannel | None:
         with self._changed:
             if join.name in self._joined or (self._admitted is not None and join.name not in self._admitted):
-                return False
-            member = Member(join.index, join.name, join.replicas, channel, join.invitations)
+                return None
+            channel = ResumableChannel(connection, self._timeout, partial(_check_for_life, join.invitations))
+            member = Member(join.index, join.name, join.replicas, channel, join.invitations, join.token)
             self.members = {**self.members, join.name: member}
             self._joined.add(join.name)
             self._changed.notify_all()
-        return True
+        return channel
 
     def _route(self, node: str, message: messages.Message) -> None:
         if not isinstance(message, messages.Report):
@@ -168,3 +173,8 @@ class Nodes:
                 if asked_node == node:
                     self._asked.pop(request_id)[1].set_result(None)
         self.inbox.put(messages.Disconnected(node=node))
+
+
+def _check_for_life(agent: Address, _: ResumableChannel, seconds: float) -> None:
+    """It is for the agent to connect again. One that has died refuses this, so nobody waits for it."""
+    socket.create_connection(agent, min(seconds, _PROBE_SECONDS)).close()
