@@ -1,4 +1,4 @@
-"""What saving costs. `python -m benchmarks.checkpoints [blocked] [throughput] [level] [planning]`"""
+"""What saving costs. `python -m benchmarks.checkpoints [blocked] [throughput] [level] [planning] [resharding]`"""
 
 import json
 import random
@@ -11,9 +11,11 @@ import torch
 
 from benchmarks.runs import PRECISION, SHAPE, in_workers, main, report, running
 from keepstep.checkpoint import layout, load, manifest
-from keepstep.checkpoint.boxes import row_share
+from keepstep.checkpoint.boxes import Box, row_share
 from keepstep.checkpoint.manifest import File, Manifest
 from keepstep.checkpoint.reader import Reader
+from keepstep.checkpoint.regions import FileIndex, regions_of
+from keepstep.checkpoint.rows import row_spans
 from keepstep.checkpoint.shards import TensorShard
 from keepstep.checkpoint.snapshot import Snapshots
 from launch.config.compose import compose
@@ -148,5 +150,26 @@ def planning() -> bool:
     return met
 
 
+def resharding() -> bool:
+    """70B, from 8 stages x 64 shards x 8 tensor ranks to 4 x 128 x 8. The headers that one rank reads, with no data."""
+    tensors = compose(["model=llama3-70b"])[0][0].model.tensors
+    layers = {name: int(name.split(".")[1]) if "layers" in name else 0 if "embed" in name else 79 for name in tensors}
+
+    def file(rank: int, stages: int) -> File:
+        stage, place = divmod(rank, 4096 // stages)
+        chunks = []
+        for name in (name for name in tensors if layers[name] * stages // 80 == stage):
+            box = Box.whole(tensors[name]).share(place % 8, 8, int("o_proj" in name or "down_proj" in name))
+            chunks.append(layout.Chunk(f"w/{name}", tensors[name], "F32", box.share(place // 8, 512 // stages), 0))
+        return File(manifest.file_name(rank), rank, 8, 8, "", row_spans(chunks), regions_of(chunks))
+
+    index, wanted = FileIndex([file(rank, 8) for rank in range(4096)]), [file(rank, 4) for rank in range(4096)]
+    began = time.perf_counter()
+    most = max(len(index.meeting(each.rows, each.regions)) for each in wanted)
+    seconds, by_rows = time.perf_counter() - began, max(len(index.meeting(each.rows, {})) for each in wanted[::16])
+    what = f"headers that a rank reads ({most}) / those by rows alone ({by_rows}). The leader takes {seconds:.1f} s."
+    return report(what, most / by_rows, 0.01)
+
+
 if __name__ == "__main__":
-    main(blocked, throughput, level, planning)
+    main(blocked, throughput, level, planning, resharding)

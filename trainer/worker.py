@@ -96,6 +96,7 @@ def _save_settings(config: Config, values: int, format: int = manifest.FORMAT) -
         keep_every=config.checkpoint.shared.keep_every,
         values=values,
         format=format,
+        with_regions=config.parallel.tp * config.parallel.pp > 1,
         result_settings={} if config.script_name else result_settings(config),  # its arguments may hold secrets
     )
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from keepstep.checkpoint import layout
+from keepstep.checkpoint import layout, regions
 from keepstep.checkpoint.boxes import Box, covers
 from keepstep.checkpoint.layout import Chunk
 from keepstep.checkpoint.reader import Reader
-from keepstep.checkpoint.rows import RowIndex, Spans, row_spans
+from keepstep.checkpoint.rows import Spans, row_spans
 from keepstep.checkpoint.shards import TensorShard
 from keepstep.errors import CorruptCheckpointError
 
@@ -39,6 +39,10 @@ def rows_of(pieces: Sequence[TensorShard]) -> Spans:
     return row_spans(map(describe, pieces))
 
 
+def regions_of(pieces: Sequence[TensorShard]) -> regions.Regions:
+    return regions.regions_of(map(describe, pieces))
+
+
 def holds_all(reader: Reader, pieces: Sequence[TensorShard]) -> bool:
     wanted = layout.lay_out(map(describe, pieces))
     return {(chunk.name, chunk.box) for chunk in wanted} <= {(chunk.name, chunk.box) for chunk in reader.chunks}
@@ -50,7 +54,9 @@ def plan(pieces: Sequence[TensorShard], readers: Sequence[Reader]) -> list[Read]
     for shard in pieces:
         wanted[shard.name].append(shard)
     reads, found = [], defaultdict(list)
-    for number in RowIndex([reader.file.rows for reader in readers]).meeting(rows_of(pieces)):
+    files = [reader.file for reader in readers]
+    own_regions = regions_of(pieces) if any(file.regions for file in files) else {}
+    for number in regions.FileIndex(files).meeting(rows_of(pieces), own_regions):
         reader = readers[number]
         for chunk in reader.chunks:
             for shard in wanted[chunk.name]:

@@ -37,6 +37,7 @@ class SaveSettings:
     values: int  # in the whole state, over all ranks
     result_settings: dict[str, Any]  # those that decide the run's result, for the manifest
     format: int = manifest.FORMAT
+    with_regions: bool = False  # ranks also differ in their columns or layers, so the manifest lists those
 
 
 class CheckpointManager:
@@ -167,7 +168,8 @@ class CheckpointManager:
 
     def _new_snapshots(self) -> Snapshots:
         must_be_finite = self._settings.format == manifest.FORMAT  # a script's state may hold infinities on purpose
-        return Snapshots(self._state.state(), self._world.rank, self._world.device, must_be_finite)
+        world = self._world
+        return Snapshots(self._state.state(), world.rank, world.device, must_be_finite, self._settings.with_regions)
 
     def _take_new_size(self) -> bool:
         began = time.perf_counter()

@@ -12,6 +12,7 @@ from typing import Any
 
 import xxhash
 
+from keepstep.checkpoint.regions import Regions
 from keepstep.checkpoint.rows import Spans
 from keepstep.errors import CorruptCheckpointError
 from keepstep.run import storage
@@ -37,6 +38,10 @@ class File:
     header_bytes: int
     header_xxh3: str
     rows: Spans
+    regions: Regions = field(default_factory=dict)  # only where rows alone would name too many files
+
+    def plain(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "regions" or value}
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class Manifest:
         return sum(file.bytes for file in self.files)
 
     def plain(self) -> dict[str, Any]:
-        return {"format": self.format, **vars(self), "files": [vars(file) for file in self.files]}
+        return {"format": self.format, **vars(self), "files": [file.plain() for file in self.files]}
 
     def text(self) -> str:
         plain = self.plain()
@@ -143,8 +148,11 @@ def _parse_file(entry: dict[str, Any], ranks: int) -> File:
     rows = dict(entry["rows"])
     if not all(isinstance(span, list) and list(map(type, span)) == [int, int] for span in rows.values()):
         raise ValueError("rows must be pairs of numbers")
+    regions = dict(entry.get("regions", {}))
+    if not all(isinstance(region, list) and list(map(type, region)) == [int] * 5 for region in regions.values()):
+        raise ValueError("regions must be five numbers each")
     header_bytes = _bounded_int(entry, "header_bytes", 8, min(size, MAX_HEADER_BYTES))
-    return File(file_name(rank), rank, size, header_bytes, str(entry["header_xxh3"]), rows)
+    return File(file_name(rank), rank, size, header_bytes, str(entry["header_xxh3"]), rows, regions)
 
 
 def _bounded_int(entry: dict[str, Any], name: str, least: int, most: int) -> int:

@@ -4,6 +4,7 @@ from keepstep.checkpoint import copies, load, manifest
 from keepstep.checkpoint.manifest import Manifest
 from keepstep.checkpoint.progress import Progress
 from keepstep.checkpoint.reader import Reader
+from keepstep.checkpoint.regions import Regions
 from keepstep.checkpoint.rows import Spans
 from keepstep.checkpoint.shards import TensorShard
 from keepstep.protocol import messages
@@ -18,12 +19,12 @@ def from_checkpoint(shards: list[TensorShard], client: AgentClient, secret: byte
 def fill(shards: list[TensorShard], client: AgentClient, secret: bytes) -> Manifest:
     """Fills `shards`, and tells the leader which tiers they came from.
 
-    The ranks of a tensor group or a pipeline hold the same rows of different values, so rows alone would name many
-    files. So this first asks for the rank's own file, which is all that an unchanged layout needs.
+    It first asks for the rank's own file, which is all that an unchanged layout needs.
     """
-    listing, readers = open_files(load.rows_of(shards), client, secret, own_file=True)
+    rows, regions = load.rows_of(shards), load.regions_of(shards)
+    listing, readers = open_files(rows, client, secret, True, regions)
     if len(readers) == 1 and not load.holds_all(readers[0], shards):
-        listing, readers = open_files(load.rows_of(shards), client, secret, own_file=False)
+        listing, readers = open_files(rows, client, secret, False, regions)
     load.fill(shards, readers)
     report(readers, client)
     return listing
@@ -34,8 +35,10 @@ def report(readers: list[Reader], client: AgentClient) -> None:
     client.send(messages.StateLoaded(tiers, [problem for reader in readers for problem in reader.problems]))
 
 
-def open_files(rows: Spans | None, client: AgentClient, secret: bytes, own_file: bool) -> tuple[Manifest, list[Reader]]:
-    client.send(messages.NeedCheckpoint(rows, own_file))
+def open_files(
+    rows: Spans | None, client: AgentClient, secret: bytes, own_file: bool, regions: Regions | None = None
+) -> tuple[Manifest, list[Reader]]:
+    client.send(messages.NeedCheckpoint(rows, own_file, regions or {}))
     answer = client.receive(messages.CheckpointFiles)
     listing = manifest.from_plain(answer.manifest)
     found = {name: [copies.find(place, secret) for place in places] for name, places in answer.places.items()}

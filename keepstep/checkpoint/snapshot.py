@@ -18,11 +18,17 @@ log = logging.getLogger(__name__)
 
 class Snapshots:
     def __init__(
-        self, pieces: Sequence[TensorShard], rank: int, device: torch.device, must_be_finite: bool = True
+        self,
+        pieces: Sequence[TensorShard],
+        rank: int,
+        device: torch.device,
+        must_be_finite: bool = True,
+        with_regions: bool = False,
     ) -> None:
         self._rank, self._must_be_finite = rank, must_be_finite
         self._chunks = layout.lay_out(map(load.describe, pieces))
         self._rows = load.rows_of(pieces)
+        self._regions = load.regions_of(pieces) if with_regions else {}
         self._dtypes_and_shapes = [(shard.tensor.dtype, shard.tensor.shape) for shard in pieces]
         self._header_bytes = len(layout.header(self._chunks))
         self.bytes = self._header_bytes + sum(chunk.bytes for chunk in self._chunks)
@@ -87,7 +93,7 @@ class Snapshots:
         hashed = [c._replace(xxh3=xxhash.xxh3_64_hexdigest(data[c.start :][: c.bytes])) for c in self._chunks]
         memory[: self._header_bytes] = header = layout.header(hashed)
         name, digest = manifest.file_name(self._rank), xxhash.xxh3_64_hexdigest(header)
-        return manifest.File(name, self._rank, self.bytes, self._header_bytes, digest, self._rows)
+        return manifest.File(name, self._rank, self.bytes, self._header_bytes, digest, self._rows, self._regions)
 
     def _map(self, path: str) -> tuple[mmap.mmap, list[torch.Tensor]]:
         """Maps a slot, and returns its memory and a view of it for each shard."""

@@ -93,7 +93,7 @@ class ResumePoint:
     def answer(self, need: messages.NeedCheckpoint) -> None:
         assert self.listing
         own = need.rank if need.own_file else None
-        found = self.catalog.source(self.listing.key, need.node, need.rows, self._peers, own)
+        found = self.catalog.source(self.listing.key, need.node, need.rows, self._peers, own, need.regions)
         self._context.nodes.tell(need.node, messages.CheckpointFiles(need.rank, found["manifest"], found["places"]))
 
     def mark_corrupt(self, cause: str) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from keepstep.checkpoint import manifest
 from keepstep.checkpoint.manifest import Key, Manifest
-from keepstep.checkpoint.rows import RowIndex, Spans
+from keepstep.checkpoint.regions import FileIndex, Regions
+from keepstep.checkpoint.rows import Spans
 from keepstep.protocol.channel import Address
 from keepstep.run.files import JsonDict
 
@@ -32,7 +33,7 @@ class Catalog:
                     self._held[part.key][part.files[0].rank].append((node, holding["place"]))
         merged = [*map(manifest.merge, parts.values()), *(listing for _, listing in stored)]
         self._whole = {listing.key: listing for listing in merged if listing.whole}
-        self._rows: dict[Key, RowIndex] = {}
+        self._indexes: dict[Key, FileIndex] = {}
 
     def newest(self, unusable: Set[Key], before: float = math.inf) -> Manifest | None:
         keys = [key for key in self._whole.keys() - unusable if key[1] < before]
@@ -59,21 +60,27 @@ class Catalog:
         return next((place["slot"] for place in places if place["tier"] == "memory"), None)
 
     def source(
-        self, key: Key, node: str, rows: Spans | None, peers: Mapping[str, Address], own: int | None = None
+        self,
+        key: Key,
+        node: str,
+        rows: Spans | None,
+        peers: Mapping[str, Address],
+        own: int | None = None,
+        regions: Regions | None = None,
     ) -> JsonDict:
         """The files that may hold a worker's rows, each with its places, nearest first.
 
         If the file of rank `own` has exactly these rows, that is the only one.
         """
         listing, places = self._whole[key], {}
-        if key not in self._rows:
-            self._rows[key] = RowIndex([file.rows for file in listing.files])
+        if key not in self._indexes:
+            self._indexes[key] = FileIndex(listing.files)
         if rows is None:  # a rank that the checkpoint lacks takes another's
             ranks = [(own or 0) % listing.ranks]
         elif own is not None and own < listing.ranks and listing.files[own].rows == rows:
             ranks = [own]
         else:
-            ranks = self._rows[key].meeting(rows)
+            ranks = self._indexes[key].meeting(rows, regions or {})
         files = tuple(listing.files[rank] for rank in ranks)
         for file in files:
             held = self._held[key][file.rank]
