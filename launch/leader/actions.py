@@ -48,6 +48,12 @@ def carry_out(context: Context, failure: Failure, plan: Plan) -> None:
         _exclude(context, plan, failure)
 
 
+def record_lost_spares(context: Context, failure: Failure, plan: Plan) -> None:
+    context.record.event("spare_lost", f"{failure.cause}. {plan.text}", nodes=failure.nodes, cause=failure.cause)
+    if plan.exclude:
+        _exclude(context, plan, failure)
+
+
 def _how_to_see(context: Context, failure: Failure, is_skipped: bool) -> str:
     if context.config.script_name:
         return ""

@@ -16,6 +16,7 @@ from launch.leader.outages import ALONE_SECONDS
 from launch.leader.reports import Reports, Routine
 from launch.leader.resume import ResumePoint
 from launch.leader.saves import Saves
+from launch.leader.spares import Spares
 from launch.recovery import diagnosis
 from launch.recovery.policy import Failure
 
@@ -27,10 +28,10 @@ _MOST_PAUSE_SECONDS = 60  # before a restart after errors of storage
 
 
 class Attempt:
-    def __init__(self, context: Context, alarms: Alarms, needs_gpus: bool = False) -> None:
-        self._needs_gpus = needs_gpus
+    def __init__(self, context: Context, alarms: Alarms, spares: Spares, needs_gpus: bool = False) -> None:
+        self._spares, self._needs_gpus = spares, needs_gpus
         self._context, self._alarms, self._nodes, self._record = context, alarms, context.nodes, context.record
-        self._active, self._roster = context.recovery.active, context.recovery.roster
+        self._active = context.recovery.active
         self._per_node = context.config.resolved.procs_per_node
         self._saves, self._reports = Saves(context), Reports(context)
         rules = context.config.recovery
@@ -41,6 +42,10 @@ class Attempt:
         self._is_final = False  # the workers know, since under a budget the last step depends on their position
         self.step = max(0, context.recovery.best_step)  # the last that is finished
         self.target_met: float | None = None  # the held-out loss, if it has met `eval.target_loss`
+
+    @property
+    def _roster(self) -> tuple[str, ...]:
+        return self._spares.state.roster
 
     @property
     def done(self) -> bool:
@@ -107,12 +112,16 @@ class Attempt:
             self._keep_time()
             if unfit := self._node_without_storage():
                 return unfit
+            if not (self._is_stopping or doubtful or self._alarms.is_deposed):
+                self._spares.drop_those_due(self.step)
             match message:
                 case None:
                     if time.monotonic() >= min(grace_ends, self._watchdog.deadline):
                         return diagnosis.first_cause(doubtful) if doubtful else self._hang(self._watchdog.since)
-                case messages.Disconnected() if message.node in self._roster:
+                case messages.Disconnected() if message.node in self._spares.needed:
                     return None
+                case messages.Disconnected():
+                    self._spares.note_lost(message.node)
                 case messages.Wake():
                     if self._alarms.is_deposed:
                         return None
@@ -122,7 +131,8 @@ class Attempt:
                 case _ if message.attempt != self._context.attempt:  # of an earlier attempt, or a dismissed node
                     pass
                 case messages.CheckpointCorrupt():
-                    self._resume.mark_corrupt(message.cause)
+                    if self._nodes.members.keys() >= set(self._roster):  # else a lost spare may have had the good copy
+                        self._resume.mark_corrupt(message.cause)
                     return None
                 case messages.WorkerStopped():
                     if message.seconds > self._watchdog.allowance_when_stopped:
@@ -165,7 +175,7 @@ class Attempt:
                 slow = self._stragglers.report(message.step, message.node, message.seconds, time.monotonic())
                 for node, ratio in slow.items():
                     cause = f"{node} computes {ratio:.1f} times as long as the others"
-                    self._alarms.nodes.slow(node, cause, self._context.recovery)
+                    self._alarms.nodes.slow(node, cause, self._spares.state)
             case messages.SnapshotReady():
                 self._saves.snapshot_ready(message)
             case messages.StoreOpened():
@@ -187,7 +197,7 @@ class Attempt:
                 log.warning("An attempt does not expect %s.", message)
 
     def _stop_if_alarmed(self) -> None:
-        if not self._is_stopping and (cause := self._alarms.cause(self._roster)):
+        if not self._is_stopping and (cause := self._alarms.cause(self._spares.needed)):
             self._is_stopping = True
             self._announce_stop(cause)
             self._nodes.tell_all(messages.SaveAndStop())

@@ -24,7 +24,12 @@ class Claimer:
         return "majority" if self.last_attempt is None else policy.share_of_vote(self._nodes.members, voters)
 
     def try_claim(
-        self, state: policy.RecoveryState, action: str, voters: tuple[str, ...], announce: Callable[[int], None]
+        self,
+        state: policy.RecoveryState,
+        action: str,
+        voters: tuple[str, ...],
+        announce: Callable[[int], None],
+        workers_go_on: bool = False,
     ) -> int:
         """Returns the attempt's number, or raises Outvoted. After an OSError it may be called again.
 
@@ -47,7 +52,8 @@ class Claimer:
             elif self.last_attempt is not None and last.number > self.last_attempt:
                 raise Outvoted(f"job {last.job} has claimed attempt {last.number}")
             number = last.number + 1
-            shared.clear(run.checkpoints, number)  # first, since it also frees space
+            if not workers_go_on:
+                shared.clear(run.checkpoints, number)  # first, since it also frees space
             announce(number)
             if claims.make(run, claims.Claim(number, term.job, term.round, action, state, 0, term.term, invitations)):
                 return number

@@ -36,6 +36,7 @@ from launch.leader.outages import Outages
 from launch.leader.record import Record
 from launch.leader.rendezvous import Assembly, Rendezvous
 from launch.leader.script_attempt import ScriptAttempt
+from launch.leader.spares import Spares
 from launch.leader.term import Outvoted, Term
 from launch.leader.watch.storage import StorageWatch
 from launch.monitoring import goodput
@@ -155,8 +156,15 @@ class Leader:
                 return None
 
             script = self._config.script_name
-            attempt = ScriptAttempt(context, self._alarms) if script else Attempt(context, self._alarms, had_gpus)
+            spares = Spares(state, self._term.node, self._config.node_timeout, self._alarms, self._drop_spares)
+            attempt = (
+                ScriptAttempt(context, self._alarms, spares)
+                if script
+                else Attempt(context, self._alarms, spares, had_gpus)
+            )
             failure, step = attempt.run(), attempt.step
+            state = spares.state
+            context = replace(context, recovery=state)
             had_gpus |= attempt.device == "cuda"
             if failure:
                 failure = node_test.after_failure(context, failure, had_gpus, self._may_blame)
@@ -220,12 +228,29 @@ class Leader:
             is_script=bool(self._config.script_name),
         )
 
+    def _drop_spares(self, state: RecoveryState, failure: Failure) -> RecoveryState:
+        """Changes the roster while the workers go on. It takes a claim, whose number no worker ever has."""
+        assert self._context
+        after, plan = policy.drop_spares(state, failure, self._limits(), time.time())
+        self._make_claim(after, plan, state.roster, workers_go_on=True)
+        self._context = replace(self._context, recovery=after)
+        self._has_lost_nodes |= failure.kind == "lost"
+        self._departed += failure.nodes
+        self._alarms.nodes.tolerate(plan.exclude)
+        actions.record_lost_spares(self._context, failure, plan)
+        self._nodes.admit_only(after.roster)
+        return after
+
+    def _make_claim(self, state: RecoveryState, plan: Plan, voters: tuple[str, ...], workers_go_on: bool) -> int:
+        if self._claimer.share_of_vote(voters) == "half" and not self._allocation.status():
+            time.sleep(3 * self._config.node_timeout)  # the half that can still reach the scheduler goes first
+        claim = partial(self._claimer.try_claim, state, plan.action, voters, self._expect_attempt, workers_go_on)
+        number = self._claimer.last_attempt = self._retry(f"claiming an attempt in {self._run.attempts}", claim)
+        return number
+
     def _claim(self, state: RecoveryState, plan: Plan, voters: tuple[str, ...]) -> Context:
         run, config = self._run, self._config
-        if self._claimer.share_of_vote(voters) == "half" and not self._allocation.status():
-            time.sleep(3 * config.node_timeout)  # the half that can still reach the scheduler goes first
-        claim = partial(self._claimer.try_claim, state, plan.action, voters, self._expect_attempt)
-        number = self._claimer.last_attempt = self._retry(f"claiming an attempt in {run.attempts}", claim)
+        number = self._make_claim(state, plan, voters, workers_go_on=False)
         agent_log.set_attempt(number)
         self._retry(f"preparing {run.checkpoints}", partial(shared.fence, run.checkpoints, number))
         if self._context:

@@ -164,10 +164,10 @@ class Record:
         self._enter(self._run.metrics, row)
         self._rows.append(row)
 
-    def times(self, step: int, by_rank: Sequence[Sequence[float]]) -> None:
+    def times(self, step: int, by_rank: Sequence[Sequence[float]], attempt: int | None = None) -> None:
         columns = zip(_SPLIT, zip(*by_rank, strict=True), strict=True)
         rounded = {key: [float(f"{value:.4g}") for value in values] for key, values in columns}
-        self._samples[self._run.ranks].add(journal.line({"step": step, "attempt": self.attempt, **rounded}))
+        self._samples[self._run.ranks].add(journal.line({"step": step, "attempt": attempt or self.attempt, **rounded}))
 
     def sample(self, node: str, values: JsonDict) -> None:
         self._samples[self._run.nodes].add(journal.line({"time": time.time(), "node": node, **values}))

@@ -38,7 +38,7 @@ class Reports:
                 by_rank[report.rank] = report.values
                 if len(by_rank) == self._context.ranks:
                     del self._times[report.step]
-                    self._record.times(report.step, [by_rank[rank] for rank in sorted(by_rank)])
+                    self._record.times(report.step, [by_rank[rank] for rank in sorted(by_rank)], self._context.attempt)
             case messages.WorkersForked():
                 for rank, pid in enumerate(report.pids, report.rank):
                     self._workers.append({"rank": rank, "node": report.node, "pid": pid})

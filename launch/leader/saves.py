@@ -85,8 +85,10 @@ class Saves:
         listing = manifest.merge([manifest.from_plain(part) for _, part, _ in copies])
         try:
             (self._save_shared if tier == "shared" else self._save_local)(listing, copies)
-        except NodeLost:  # that ends the attempt
-            return False
+        except NodeLost:
+            if tier == "shared" or not self._nodes.members.keys() >= set(self._context.recovery.active):
+                return False  # that ends the attempt
+            error = "the spare that was to hold the replica is lost"
         except _CopyFailed as failure:
             error, retryable = str(failure), failure.retryable
         except OSError as failure:
@@ -130,7 +132,8 @@ class Saves:
     def _save_local(self, listing: Manifest, copies: Copies) -> None:
         self._copy("local", copies)
         recovery = self._context.recovery
-        order = recovery.active if len(recovery.active) > 1 else recovery.roster[:2]
+        spares = [node for node in recovery.spares if node in self._nodes.members]
+        order = recovery.active if len(recovery.active) > 1 else (*recovery.active, *spares[:1])
         if distance := len(order) // 2:  # neighbours in the scheduler's order tend to share a rack
             partner, members = {node: order[i - distance] for i, node in enumerate(order)}, self._nodes.members
             if not members.keys() >= set(order):

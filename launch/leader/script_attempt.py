@@ -17,6 +17,7 @@ from launch import processes
 from launch.leader.alarms import Alarms
 from launch.leader.attempt import Attempt
 from launch.leader.context import Context
+from launch.leader.spares import Spares
 from launch.recovery import diagnosis
 from launch.recovery.policy import Failure
 from trainer.config import Checkpoint
@@ -27,8 +28,8 @@ _ATTACH_SECONDS = 300
 
 
 class ScriptAttempt(Attempt):
-    def __init__(self, context: Context, alarms: Alarms) -> None:
-        super().__init__(context, alarms)
+    def __init__(self, context: Context, alarms: Alarms, spares: Spares) -> None:
+        super().__init__(context, alarms, spares)
         self._rules = context.config.script
         self._has_steps = context.record.last_step > 0  # so the script attaches, though it may not have yet
         if not self._has_steps:

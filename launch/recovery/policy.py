@@ -142,6 +142,12 @@ def decide(known: RecoveryState, failure: Failure, limits: Limits, now: float) -
     return _weigh_evidence(state, failure, same, limits, now)
 
 
+def drop_spares(state: RecoveryState, failure: Failure, limits: Limits, now: float) -> tuple[RecoveryState, Plan]:
+    """`decide`, for spares that are lost or unfit. The ranks stay as they are, so it counts as no restart."""
+    after, plan = _replace_unfit(state, failure, limits, now)
+    return after, Plan("restart", f"Training goes on. Spares left: {len(after.spares)}.", plan.exclude)
+
+
 def _is_repeat(earlier: Failure, failure: Failure) -> bool:
     """Steps may differ by one, since a worker may die just before or just after rank 0 has reported a step."""
     return (earlier.kind, earlier.sample) == (failure.kind, failure.sample) and abs(earlier.step - failure.step) < 2
