@@ -7,7 +7,18 @@ from keepstep.errors import UserError
 from launch import schedulers
 from launch.cli import start
 from launch.cli.arguments import Once
-from launch.config import budget, changing, compose, consequences, identity, inherit, own_code, script
+from launch.config import (
+    budget,
+    changing,
+    compose,
+    consequences,
+    external,
+    identity,
+    inherit,
+    optimizer,
+    own_code,
+    script,
+)
 from launch.config.compose import key_of
 from launch.config.resolve import resolve
 from launch.records import checkpoints
@@ -52,7 +63,9 @@ def main(folder: RunFolder, overrides: list[str], update_code: bool, step: int |
         script.refuse_trainer_keys(given, list(map(key_of, overrides)))
     schedulers.require(given.launcher)
     config = _resolved(frozen, given, named)
-    if any(key.startswith("loss.custom") for key in named):
+    if update_code:
+        _try_updated_code(config)
+    elif any(key.startswith("loss.custom") for key in named):
         own_code.try_loss(config)
     if step is not None:
         config = changing.going_back(folder, config, manifest.read(checkpoints.pick(folder, step)), is_asked=True)
@@ -69,6 +82,17 @@ def main(folder: RunFolder, overrides: list[str], update_code: bool, step: int |
     launch = start.checked(launch)
     start.verify_origins([launch])
     return start.start(launch, verify_hashes=True)
+
+
+def _try_updated_code(config: Config) -> None:
+    """Gives the user's files in this folder the trials that a new run's get."""
+    own_code.try_loss(config, prefer_frozen=False)
+    optimizer.try_out(config, prefer_frozen=False)
+    if config.model.custom:
+        updated = external.surveyed(config, prefer_frozen=False)
+        if updated.checkpoint_bytes != config.checkpoint_bytes:
+            counts = f"{updated.trained_parameters:,} parameters, and the run {config.trained_parameters:,}"
+            raise UserError(f"The model in this folder trains {counts}. Start a new run.")
 
 
 def _resolved(frozen: Config, given: Config, named: set[str]) -> Config:

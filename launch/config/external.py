@@ -4,12 +4,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from keepstep.errors import UserError
 from keepstep.run import storage
 from launch import processes
 from launch.config import layouts, own_code, vocabulary
 from trainer.config import Config, Model
 from trainer.config.shape import EXTERNAL_KEYS
+from trainer.model import stored
 from trainer.optim import groups
 
 TRUSTING = "model=transformers model.trust_remote_code=true"
@@ -45,23 +48,36 @@ def described(config: Config, folder: Path, settings: dict[str, Any]) -> Config:
             raise UserError(f"{source} is a {name}, and not a causal language model.")
     if config.data.tokenizer == "model" and not set(_TOKENIZER_FILES) & set(storage.names(folder)):
         raise UserError(f"{source} has no tokenizer. Set data.tokenizer to bytes, a hub name or a folder.")
-    text = (folder / "config.json").read_text(encoding="utf-8-sig")
+    text = config.resolved.transformers_config or (folder / "config.json").read_text(encoding="utf-8-sig")
     return replace(config, resolved=replace(config.resolved, weights=str(folder), transformers_config=text))
 
 
-def surveyed(config: Config) -> Config:
+def needs_source(config: Config) -> bool:
+    """False for a run from random weights that has frozen its source's config.json."""
+    model = config.model
+    return model.is_pretrained or model.trust_remote_code or not config.resolved.transformers_config
+
+
+def description_hash(config: Config) -> str:
+    """Of what says how a local source computes. Code reads the folder's config.json, and not the frozen one."""
+    if config.model.trust_remote_code:
+        return stored.description_hash(Path(config.resolved.weights or ""))
+    return xxhash.xxh3_64_hexdigest(config.resolved.transformers_config.encode())
+
+
+def surveyed(config: Config, prefer_frozen: bool = True) -> Config:
     """Fills in `model.vocab_size` and `resolved.survey`. A child does it, so that this process never loads torch."""
-    config = processes.in_child(_surveyed, config)
+    config = processes.in_child(_surveyed, config, prefer_frozen)
     layouts.check(config)
     return config
 
 
-def _surveyed(config: Config) -> Config:
+def _surveyed(config: Config, prefer_frozen: bool = True) -> Config:
     from trainer.external import survey
 
     model = config.model
     name = f"model.custom._target_={model.custom['_target_']}" if model.custom else model.source
-    with own_code.trying(config, f"{name} cannot train"):
+    with own_code.trying(config, f"{name} cannot train", prefer_frozen):
         config = vocabulary.fitted(config if model.custom else _with_sources_vocabulary(config))
         found, trained = survey.take(config)
     groups.check(config.optim, trained)

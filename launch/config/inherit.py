@@ -112,6 +112,9 @@ def _resolve(given: Config, parent: Parent, named: Collection[str], member: str 
             group[leaf] = value
     config = schema.parse(Config, json.loads(json.dumps(tree)))
     config = pretrained.with_named_rope(config, {*own, *parent.settings})
+    if config.model.is_external and "model.source" not in own and parent.run and RunFolder(parent.run).exists():
+        frozen = RunFolder(parent.run).config().resolved.transformers_config  # the source's file may have changed
+        config = replace(config, resolved=replace(config.resolved, transformers_config=frozen))
     if not parent.prepared or "data.path" in own:
         return existing.resolved(config, member)
 

@@ -21,15 +21,16 @@ def check(config: Config) -> None:
         raise UserError(f"optim.custom.{key} would be overridden. Set optim.{key} instead.")
 
 
-def try_out(config: Config) -> None:
+def try_out(config: Config, prefer_frozen: bool = True) -> None:
     """Takes one trial step in a child process. Skipped with launcher.python, whose modules cannot be imported here."""
     if config.optim.custom and not config.launcher.python:
-        processes.in_child(_step, config)
+        processes.in_child(_step, config, prefer_frozen)
 
 
-def _step(config: Config) -> None:
+def _step(config: Config, prefer_frozen: bool) -> None:
     from trainer.optim import custom
 
-    with own_code.trying(config, f"optim.custom._target_={config.optim.custom['_target_']} fails a trial step"):
+    problem = f"optim.custom._target_={config.optim.custom['_target_']} fails a trial step"
+    with own_code.trying(config, problem, prefer_frozen):
         custom.probe(config.optim, "cpu")
         custom.check_sharding(config.optim, ParallelDims.of(config), "cpu")

@@ -14,6 +14,10 @@ from launch.records import code
 from trainer.config import Config
 
 _OUR_NAMES = ("conf", "keepstep", "launch", "trainer")
+_META_HINT = (
+    "\nWhile a model is built, its weights may be on the meta device, with no values to read or load. "
+    "For pretrained weights, use model=transformers or run.init_from."
+)
 
 
 def check(config: Config) -> None:
@@ -27,24 +31,24 @@ def check(config: Config) -> None:
         raise UserError("loss.custom needs a token's whole logits, and parallel.tp divides them. Try parallel.tp=1.")
 
 
-def try_loss(config: Config) -> None:
+def try_loss(config: Config, prefer_frozen: bool = True) -> None:
     """In a child process. Skipped with launcher.python, whose modules cannot be imported here."""
     if config.loss.custom and not config.launcher.python:
-        processes.in_child(_try_loss, config)
+        processes.in_child(_try_loss, config, prefer_frozen)
 
 
-def _try_loss(config: Config) -> None:
+def _try_loss(config: Config, prefer_frozen: bool) -> None:
     from trainer.model.loss import check_custom
 
-    with trying(config, f"loss.custom._target_={config.loss.custom['_target_']} fails a trial"):
+    with trying(config, f"loss.custom._target_={config.loss.custom['_target_']} fails a trial", prefer_frozen):
         check_custom(config.loss, config.model.vocab)
 
 
 @contextmanager
-def trying(config: Config, problem: str) -> Iterator[None]:
+def trying(config: Config, problem: str, prefer_frozen: bool = True) -> Iterator[None]:
     """Makes the user's files importable as a job will have them, and turns any exception into a UserError."""
     with tempfile.TemporaryDirectory() as folder:
-        for path in code.own_files(config, prefer_frozen=True):  # only these are frozen, and not their neighbours
+        for path in code.own_files(config, prefer_frozen):  # only these are frozen, and not their neighbours
             shutil.copy(path, folder)
         sys.path.insert(0, folder)
         try:
@@ -56,4 +60,5 @@ def trying(config: Config, problem: str) -> Iterator[None]:
         except Exception as error:  # the user's code may raise anything
             own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(folder)]
             place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-            raise UserError(f"{problem}: {error}{place}") from None
+            hint = _META_HINT if "meta" in str(error).lower() and config.model.custom else ""
+            raise UserError(f"{problem}: {error}{place}{hint}") from None

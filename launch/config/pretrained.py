@@ -56,6 +56,10 @@ def describe(config: Config, adapter_needs_source: bool = True) -> Config:
     """Fills in the model's shape and revision from model.source. Downloads all that it needs but the weights."""
     model = config.model
     external.check_keys(config)
+    if not external.needs_source(config) and config.resolved.weights:
+        return config
+    if model.source and model.init_std != Model().init_std:
+        raise UserError("model.init_std is for new weights, and model.source gives the weights. Leave the key out.")
     if not model.source:
         adapts = adapter_needs_source and config.adapter.kind != "none"
         if model.name == "pretrained" or adapts or config.data.tokenizer == "model":
@@ -117,7 +121,7 @@ def fetch(config: Config) -> Config:
     if config.data.tokenizer not in ("model", model.source) and model.is_pretrained:
         print(f"Warning: data.tokenizer={config.data.tokenizer} must have the ids of {model.source}.", file=sys.stderr)
     if model.is_external:
-        fingerprint = stored.description_hash(folder)
+        fingerprint = external.description_hash(config)
         fingerprint += stored.Stored(folder).fingerprint() if model.is_pretrained else ""
     else:
         (weights := stored.Stored(folder)).check(model)

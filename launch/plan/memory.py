@@ -58,7 +58,7 @@ def _stage(work: Work, layout: Layout, stage: Stage) -> Memory:
     buffers = max(buffers, peak - activations - 4 * on_device)
     reused = peak - activations - buffers - 4 * on_device
     cached = 0.0 if work.cpu else sum(lesser)
-    return Memory(weights, 4 * on_device, 8 * on_device, activations, buffers, cached, reused)
+    return Memory(weights, 4 * on_device, work.moment_bytes * on_device, activations, buffers, cached, reused)
 
 
 def _block(work: Work, layout: Layout) -> tuple[float, float]:

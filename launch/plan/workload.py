@@ -74,7 +74,8 @@ class Work:
         )
         frozen = model.n_layers * (self.block_bytes - self.size * self.block) + self.size * model.parameters
         self.checkpoint_bytes = config.checkpoint_bytes
-        self.state_bytes = 16 * self.trained + (frozen if self.frozen else 0)
+        self.moment_bytes = self.checkpoint_bytes / self.trained - 4  # for each trained parameter, on average
+        self.state_bytes = 4 * self.trained + self.checkpoint_bytes + (frozen if self.frozen else 0)
         self.offloaded = 16 * self.trained if config.parallel.offload_optimizer else 0  # bytes, over all hosts
         self.host = units.size(config.launcher.mem or "0") or config.hardware.host_gib * 2**30
         # Selective recomputation keeps the output of every other matmul. An adapter adds two matmuls to its layer.

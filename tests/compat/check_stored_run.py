@@ -51,6 +51,7 @@ def test_the_commands_read_it_as_the_release_did(run, expected):
     assert list(run.checkpoints()) == [1, 4, 7]
     assert len(read_state(run.checkpoints()[7])) == 3 * 12
     assert "Step 6 skips samples 60 to 71" in keepstep("logs", run.path)
+    keepstep("export", run.path, run.home / "exported")  # which compares logits with the released decoder
     keepstep("report", run.path, "--output", run.home / "report.html")
     page = (run.home / "report.html").read_text()
     assert all(incident["what"] in page for incident in released["incidents"])

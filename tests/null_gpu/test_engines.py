@@ -28,6 +28,7 @@ SLOW = pytest.mark.slow
         ("precision=fp8 precision.scaling=rowwise", 8, 0, 1),
         ("parallel=fsdp precision=mxfp8", 8, 0, 1),
         ("parallel=fsdp precision=nvfp4", 8, 0, 1),
+        ("parallel=fsdp parallel.cp=2 optim=muon loss.z_weight=1e-4", 16, 3, 2),
         ("adapter=qlora", 1, 0, 0),
         ("adapter=lora adapter.dropout=0.1 parallel=fsdp", 8, 0, 1),
     ],

@@ -2,23 +2,25 @@
 
 import inspect
 import json
-import os
 import pkgutil
+import random
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from keepstep.errors import UserError
 from trainer.config import Config
 from trainer.external import adapter
 from trainer.external.wrapper import ExternalModel
-from trainer.model import stored
+from trainer.model import hf_import, stored
 from trainer.model.loss import objective
 
 _LARGE = 2**27  # values
@@ -46,24 +48,30 @@ def module(
 
     A real parameter has memory, and the values that the model's own code gives it.
     """
-    seen: dict[int, nn.Parameter] = {}
+    placed: list[nn.Parameter] = []
+    stand_ins = WeakTensorKeyDictionary()  # the number in `placed` of each parameter that has been seen
 
     def place(_: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        if id(parameter) in seen:  # it is being tied
-            return parameter
-        if not is_real(len(seen)):
-            parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        if parameter in stand_ins:  # it is being tied
+            return placed[int(stand_ins[parameter])]
+        if not is_real(len(placed)):
+            placed.append(nn.Parameter(parameter.to("meta"), parameter.requires_grad))
         elif parameter.is_meta:
             raise ValueError(f"its code gives the parameter {name} no values")
-        seen[id(parameter)] = parameter
-        return parameter
+        else:
+            placed.append(parameter)
+        stand_ins[parameter] = stand_ins[placed[-1]] = len(placed) - 1
+        return placed[-1]
 
+    seed = config.run.seed if seed is None else seed
     hook: Any = nn.modules.module.register_module_parameter_registration_hook
-    with hook(place), _NoLargeAllocations(lambda: not is_real(len(seen))), torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(config.run.seed if seed is None else seed)
+    with hook(place), _NoLargeAllocations(lambda: not is_real(len(placed))), torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         built = _custom(config) if config.model.custom else _of_transformers(config, options or {})
     if made is not None:
-        made += seen.values()
+        made += placed
     return built
 
 
@@ -85,7 +93,7 @@ class _NoLargeAllocations(TorchFunctionMode):
 
 def settings(config: Config) -> Any:
     """transformers' config. It is the one that the run began with, whatever has become of the source's file."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    hf_import.quietly()
     from transformers import AutoConfig
 
     model, source = config.model, Path(config.resolved.weights or "")
@@ -104,7 +112,7 @@ def settings(config: Config) -> Any:
 
 def checked_settings(config: Config) -> Any:
     """`settings`, at launch. Refuses a source that this transformers cannot train as a causal language model."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    hf_import.quietly()
     import transformers
 
     model, stated = config.model, json.loads(config.resolved.transformers_config)
@@ -122,11 +130,22 @@ def checked_settings(config: Config) -> Any:
     if has_code:
         problem = f"the code in {model.source}'s auto_map is not run without model.trust_remote_code=true"
         print(f"Warning: {problem}. It trains as transformers' own {kind}.", file=sys.stderr)
-    text = found.get_text_config()
-    most = getattr(text, "max_position_embeddings", None)
-    if not getattr(text, "rope_parameters", None) and isinstance(most, int) and 0 < most < config.data.seq_len:
-        raise UserError(f"data.seq_len={config.data.seq_len}, but {model.source} has only {most} positions. Lower it.")
+    _check_settings(found.get_text_config(), config)
     return found
+
+
+def _check_settings(text: Any, config: Config) -> None:
+    source, seq_len = config.model.source, config.data.seq_len
+    most, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None)
+    if isinstance(most, int) and 0 < most < seq_len:
+        if not rope:
+            raise UserError(f"data.seq_len={seq_len}, but {source} has only {most} positions. Lower it.")
+        if "'dynamic'" in repr(rope):
+            problem = f"Past {most} positions, the dynamic RoPE of {source} depends on the samples that it has seen"
+            raise UserError(f"{problem}, which a restart would forget. Lower data.seq_len, or use another rope_type.")
+    for key in ("layerdrop", "decoder_layerdrop"):
+        if getattr(text, key, 0):
+            raise UserError(f"{source} has {key}, and all ranks must run all blocks. Set it to 0 in its config.json.")
 
 
 def preload(config: Config) -> None:

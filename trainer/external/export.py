@@ -75,7 +75,8 @@ class _Trained:
         for key in ("quantization_config", *(() if self._config.model.trust_remote_code else ("auto_map",))):
             vars(settings).pop(key, None)
         settings.to_json_file(folder / "config.json")
-        for path in source.glob("*.py") if self._config.model.trust_remote_code else ():
+        code = source.glob("*.py") if self._config.model.trust_remote_code else ()
+        for path in (*code, *source.glob("*processor_config.json")):  # the latter prepare images and sound
             shutil.copyfile(path, folder / path.name)
 
     def write_adapter(self, folder: Path) -> None:

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from keepstep.errors import UserError
@@ -15,16 +16,22 @@ from trainer.external.wrapper import ExternalModel
 from trainer.model import nf4
 
 _WIDE_ENOUGH = 2048  # features, for FP8 to repay its casts
+_QUERIES = ("q_proj.weight", "q_b_proj.weight")
+_FUSED_QUERIES = ("qkv_proj.weight", "query_key_value.weight", "c_attn.weight", "in_proj_weight")
 
 
 def take(config: Config) -> tuple[Survey, list[str]]:
     """Also returns the names of the trained parameters."""
     module = building.module(config)
     _check_tensors(module)
+    if config.model.custom:
+        _check_that_constants_repeat(config, module)
     if config.model.is_pretrained:
         _check_source(config, module)
     survey = trial.observe(replace(config, resolved=replace(config.resolved, survey=None)))
     bare = ExternalModel(module, replace(config, resolved=replace(config.resolved, survey=None)))
+    if survey.unused:
+        print(f"Note: text never reaches {', '.join(survey.unused[:4])}. That stays frozen.", file=sys.stderr)
     linears = _linears(bare, survey)
     _check_adapter(config, bare, linears)
     if config.parallel.tp > 1:
@@ -41,7 +48,7 @@ def take(config: Config) -> tuple[Survey, list[str]]:
         trained=sum(trained.values()),
         hidden=sum(trained.get(name, 0) for name in model.hidden_matrices()),
         active=_active_weights(config, bare, survey),
-        attention_width=0 if config.model.custom else _attention_width(module),
+        attention_width=_attention_width(bare),
     )
     return survey, list(trained)
 
@@ -50,11 +57,25 @@ def _check_tensors(module: nn.Module) -> None:
     for name, weight in module.named_parameters():
         if not weight.ndim:
             raise trial.Unfit(f"its parameter {name} is a scalar, which cannot be sharded. Give it the shape (1,)")
-        if str(weight.dtype) != "torch.float32":
+        if weight.dtype != torch.float32:
             raise trial.Unfit(f"its parameter {name} is {weight.dtype}. Leave it in float32, and set precision")
     for name, buffer in module.named_buffers():
         if buffer.is_meta:
             raise trial.Unfit(f"its buffer {name} is made from a weight, and at a restart weights have no values yet")
+
+
+def _check_that_constants_repeat(config: Config, module: nn.Module) -> None:
+    """No checkpoint holds buffers or frozen weights, so each start must make the same."""
+    has_frozen = not all(weight.requires_grad for weight in module.parameters())
+
+    def constants() -> dict[str, torch.Tensor]:
+        built = building.module(config, is_real=lambda _: has_frozen)
+        frozen = {name: weight for name, weight in built.named_parameters() if not weight.requires_grad}
+        return frozen | dict(built.named_buffers())
+
+    first, second = constants(), constants()
+    for name in (name for name in first if not torch.allclose(first[name], second[name], 0, 0, equal_nan=True)):
+        raise trial.Unfit(f"its {name} differs each time that it is built. Draw it from torch's generator")
 
 
 def _check_source(config: Config, module: nn.Module) -> None:
@@ -113,10 +134,12 @@ def _active_weights(config: Config, model: ExternalModel, survey: Survey) -> int
     return total + max(heads, default=0)
 
 
-def _attention_width(module: nn.Module) -> int:
-    text = module.config.get_text_config()  # type: ignore[operator, union-attr]
-    sizes = [
-        getattr(text, key, None) for key in ("num_hidden_layers", "num_attention_heads", "head_dim", "hidden_size")
-    ]
-    layers, heads, head_size, width = (size if isinstance(size, int) else 0 for size in sizes)
-    return layers * (heads * head_size or width) if heads else 0
+def _attention_width(model: ExternalModel) -> int:
+    """By the usual names of the queries' projection. One that is fused is taken to have the model's width."""
+    width = 0
+    for name, weight in model.weights().items():
+        if name.endswith(_QUERIES):
+            width += weight.shape[0]
+        elif name.endswith(_FUSED_QUERIES):
+            width += min(weight.shape)
+    return width

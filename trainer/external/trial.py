@@ -1,6 +1,6 @@
 """Runs a model on a few tokens, on the CPU and in little memory, to see how it behaves.
 
-Each weight is a view of one short vector of random numbers. Of a model of transformers, only the first few blocks run.
+Each weight is a view of one short vector of random numbers. Most tests run only the first few blocks.
 """
 
 from dataclasses import replace
@@ -18,6 +18,8 @@ from trainer.external.wrapper import blocks_of, call, final_logits, layer_list, 
 
 _TOKENS = 16
 _ROWS = 61  # of a linear layer, that are computed. Its other outputs repeat those.
+_PRODUCTS = (torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__)
+_BALANCE_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
 _ROUTERS = ("gate", "router")  # small, and sensitive to rounding
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
 
@@ -35,25 +37,29 @@ def observe(config: Config) -> Survey:
 
 def _observe(config: Config, trial: "_Trial") -> Survey:
     survey = Survey(attention=trial.attention)
-    trial.check_logits()
+    survey = replace(survey, unused=trial.unused())
+    trial.keep_first_blocks()
     trial.check_that_it_is_causal()
     trial.check_that_buffers_are_constant()
     survey = replace(survey, linears=trial.called_linears())
     if config.model.custom:
         return survey
-    survey = replace(survey, unused=trial.unused(), isolates=trial.isolates())
+    survey = replace(survey, isolates=trial.isolates())
     return trial.with_experts(trial.with_final_logits(survey))
 
 
 class _FewRows(TorchFunctionMode):
-    """Computes only the first rows of a linear layer. A matmul would first copy the whole weight."""
+    """Computes only the first outputs of a product with a weight. torch would first copy the whole weight."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not F.linear or len(args) < 2 or kwargs:
-            return function(*args, **kwargs or {})
-        x, weight, *bias = args
-        few = F.linear(x, weight[:_ROWS], *(None if values is None else values[:_ROWS] for values in bias))
-        return few[..., torch.arange(len(weight)) % _ROWS]
+        if function is F.linear and len(args) > 1 and not kwargs:
+            x, weight, *bias = args
+            few = F.linear(x, weight[:_ROWS], *(None if values is None else values[:_ROWS] for values in bias))
+            return few[..., torch.arange(len(weight)) % _ROWS]
+        if function in _PRODUCTS and not kwargs and args[1].stride()[-2:] == (1, 1):
+            x, weight = args
+            return function(x, weight[..., :_ROWS])[..., torch.arange(weight.shape[-1]) % _ROWS]
+        return function(*args, **kwargs or {})
 
 
 class _Trial:
@@ -73,25 +79,50 @@ class _Trial:
         self._head = None if self._is_custom else self._module.get_output_embeddings()
         if type(self._head) is nn.Linear:
             self._head.register_forward_hook(self._watch_head)
-        if not self._is_custom:
-            self._keep_first_blocks()
 
-    def check_logits(self) -> None:
-        logits, wanted = self._logits(self._tokens), (*self._tokens.shape, self._vocab)
-        if not isinstance(logits, Tensor):
-            raise Unfit(f"it returns a {type(logits).__name__}, and must return only the logits")
-        if logits.shape != wanted:
-            problem = f"for tokens of the shape {wanted[:2]} its logits have {tuple(logits.shape)}, and not {wanted}"
-            raise Unfit(f"{problem}. The last size is model.vocab_size")
+    def unused(self) -> list[str]:
+        """Runs all blocks, and checks the logits' shape. Returns the largest other modules that take no part."""
+        blocks, called = blocks_of(self._module), set[nn.Module]()
+        for block in blocks:
+            block.register_forward_pre_hook(lambda layer, _: called.add(layer))
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda _: torch.empty(0), lambda kept: kept
+        ):  # only the graph is needed
+            logits = logits_of(call(self._module, self._is_custom, self._tokens))
+        self._check_shape(logits)
+        if len(called) < len(blocks):
+            raise Unfit(f"a pass calls only {len(called)} of its {len(blocks)} blocks")
+        if self._is_custom:  # other tokens may reach other weights
+            return []
+        used = _leaves(logits) | {weight for block in blocks for weight in block.parameters()}
+        found: list[str] = []
+        for path, layer in self._module.named_modules():
+            weights = set(layer.parameters())
+            if weights and not weights & used and not path.startswith(tuple(f"{outer}." for outer in found)):
+                found.append(path)
+        return found
+
+    def keep_first_blocks(self) -> None:
+        """Of a model of transformers, keeps at least one block of each kind."""
+        if not self._is_custom and isinstance(layers := layer_list(self._module), nn.ModuleList):
+            types = getattr(self._text, "layer_types", None) or [None] * len(layers)
+            kinds = [(kind, *dict(block.named_parameters())) for kind, block in zip(types, layers, strict=False)]
+            del layers[max(2, 1 + max(map(kinds.index, kinds))) :]
 
     def check_that_it_is_causal(self) -> None:
-        changed, half = self._tokens.clone(), self._tokens.shape[1] // 2
-        changed[:, half:] = (changed[:, half:] + 1) % self._vocab
-        before = self._logits(self._tokens)
-        if not _close(before, self._logits(self._tokens)):
+        tokens, other = self._tokens, (self._tokens + 1) % self._vocab
+        before = self._logits(tokens)
+        if not _close(before, self._logits(tokens)):
             raise Unfit("it gives other logits each time, also in eval mode")
-        if not _close(before[:, :half], self._logits(changed)[:, :half]):
-            raise Unfit("its logits depend on later tokens, so it would learn to copy its targets")
+        for kept in (0, 1):
+            mixed = torch.where(torch.arange(2)[:, None] == kept, tokens, other)
+            if not _close(before[kept], self._logits(mixed)[kept]):
+                raise Unfit("the sequences of a batch change each other's logits. Is batch_first=True missing?")
+        # A leak may stay within a patch of a few tokens, so there are cuts at odd places too.
+        for cut in (cut for cut in (1, 6, 8, 11) if cut < tokens.shape[1]):
+            changed = torch.cat([tokens[:, :cut], other[:, cut:]], 1)
+            if not _close(before[:, :cut], self._logits(changed)[:, :cut]):
+                raise Unfit("its logits depend on later tokens, so it would learn to copy its targets")
 
     def check_that_buffers_are_constant(self) -> None:
         before = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
@@ -112,17 +143,6 @@ class _Trial:
         self._logits(self._tokens)
         return list(called)
 
-    def unused(self) -> list[str]:
-        """Outside the blocks, the largest modules that take no part, such as a vision tower."""
-        used: set[Tensor] = {weight for block in blocks_of(self._module) for weight in block.parameters()}
-        used |= _leaves(logits_of(call(self._module, False, self._tokens)))
-        found: list[str] = []
-        for path, layer in self._module.named_modules():
-            weights = set(layer.parameters())
-            if weights and not weights & used and not path.startswith(tuple(f"{outer}." for outer in found)):
-                found.append(path)
-        return found
-
     def isolates(self) -> bool:
         """Whether two samples in one sequence get the logits that they have apart."""
         apart = self._logits(self._tokens)
@@ -131,14 +151,7 @@ class _Trial:
             packed = self._logits(self._tokens.view(1, -1), positions)
         except TypeError:  # it takes no position_ids
             return False
-        other_neighbour = torch.cat([(self._tokens[0] + 1) % self._vocab, self._tokens[1]])[None]
-        second = self._logits(other_neighbour, positions).view_as(apart)[1]
-        # A leak may be faint with these weights, so the test with another neighbour is stricter.
-        return (
-            _close(packed.view_as(apart), apart)
-            and _close(second, packed.view_as(apart)[1], 1e-6)
-            and bool(apart.isfinite().all())
-        )
+        return _close(packed.view_as(apart), apart) and bool(apart.isfinite().all())
 
     def with_final_logits(self, survey: Survey) -> Survey:
         """Adds the scale and the cap, if those are all that comes after a plain head."""
@@ -165,7 +178,7 @@ class _Trial:
         if not (router_logits := getattr(outputs, "router_logits", None)):
             return survey
         has_loss = getattr(outputs, "aux_loss", None) is not None
-        weight = getattr(self._module, "router_aux_loss_coef", getattr(self._text, "router_aux_loss_coef", None))
+        weight = next((getattr(self._text, key) for key in _BALANCE_WEIGHTS if hasattr(self._text, key)), None)
         if has_loss and weight is None:
             raise Unfit("it has a balancing loss, and no router_aux_loss_coef to weigh it by")
         return replace(survey, experts=router_logits[0].shape[-1], balance_weight=float(weight or 0) * has_loss)
@@ -184,12 +197,13 @@ class _Trial:
                     made[old] = nn.Parameter(values.as_strided(old.shape, [1] * old.ndim))
                 setattr(layer, name, made[old])
 
-    def _keep_first_blocks(self) -> None:
-        """Keeps at least one block of each kind."""
-        if isinstance(layers := layer_list(self._module), nn.ModuleList):
-            types = getattr(self._text, "layer_types", None) or [None] * len(layers)
-            kinds = [(kind, *dict(block.named_parameters())) for kind, block in zip(types, layers, strict=False)]
-            del layers[max(2, 1 + max(map(kinds.index, kinds))) :]
+    def _check_shape(self, logits: Any) -> None:
+        if not isinstance(logits, Tensor):
+            raise Unfit(f"it returns a {type(logits).__name__}, and must return only the logits")
+        width = self._vocab if self._is_custom else min(self._vocab, logits.shape[-1])  # a table may be padded
+        if logits.shape != (wanted := (*self._tokens.shape, width)):
+            problem = f"for tokens of the shape {wanted[:2]} its logits have {tuple(logits.shape)}, and not {wanted}"
+            raise Unfit(f"{problem}. The last size is model.vocab_size")
 
     def _watch_head(self, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         self._head_calls.append((args[0], 5 * output))  # large enough to show a cap

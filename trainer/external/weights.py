@@ -1,7 +1,7 @@
 """Fills a rank's shards of a model that is not our decoder, from its source or with random weights."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,15 +30,18 @@ def fill(shards: Sequence[TensorShard], config: Config, waiter: storage.Waiter |
             initialize(shard, config.run.seed, n_layers=1)
         elif shard.box.volume:
             by_name[shard.name.removeprefix(WEIGHTS)].append(shard)
+    found: Iterable[tuple[str, Any, tuple[int, ...]]] = ()
     if not config.model.is_pretrained:
         on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
-        for name, values in drawing.draw(config, torch.device("cuda" if on_gpu else "cpu")):
-            for shard in by_name[name]:
-                _copy(shard, values, tuple(values.shape))
+        drawn = drawing.draw(config, torch.device("cuda" if on_gpu else "cpu"))
+        found = ((name, values, tuple(values.shape)) for name, values in drawn)
     elif by_name:
-        for name, whole, shape in _source(config, waiter).read(by_name.__contains__):
-            for shard in by_name[name]:
-                _copy(shard, whole, shape)
+        found = _source(config, waiter).read(set(by_name).__contains__)
+    for name, whole, shape in found:
+        for shard in by_name.pop(name, ()):
+            _copy(shard, whole, shape)
+    if by_name:
+        raise UserError(f"The weight {min(by_name)} has got no initial values")
 
 
 @torch.no_grad()

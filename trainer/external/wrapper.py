@@ -145,26 +145,30 @@ def _with_final_logits(survey: Survey, losses_of: TokenLosses, logits: Tensor, t
     return losses_of(final_logits(survey, logits), targets)
 
 
-def layer_list(module: nn.Module) -> nn.Module | None:
+def layer_list(module: Any) -> nn.Module | None:
     """The container of the blocks: of those whose members share no weight with anything else, the largest."""
     uses = [weight for _, weight in module.named_parameters(remove_duplicate=False)]
 
     def holds_blocks(container: nn.Module) -> bool:
         if container is module or not isinstance(container, nn.ModuleList | nn.ModuleDict | nn.Sequential):
             return False
-        own = [list(block.parameters()) for block in container.children()]
-        inside = set(container.parameters())
-        are_layers = all(own) and all(any(True for _ in block.children()) for block in container.children())
-        are_callable = not any(isinstance(block, nn.ModuleList | nn.ModuleDict) for block in container.children())
-        return (
-            bool(own)
-            and are_layers
-            and are_callable
-            and sum(map(len, own)) == sum(w in inside for w in uses) == len(inside)
-        )
+        members, inside = list(container.children()), set(container.parameters())
+        if not members or not all(map(_can_be_a_block, members)):
+            return False
+        in_members = sum(len(list(member.parameters())) for member in members)
+        return in_members == len(inside) == sum(weight in inside for weight in uses)
 
-    containers = filter(holds_blocks, module.modules())
-    return max(containers, key=lambda container: sum(weight.numel() for weight in container.parameters()), default=None)
+    text_part = module.get_decoder() if hasattr(module, "get_decoder") else module  # and not a vision tower
+    containers = filter(holds_blocks, text_part.modules())
+    largest: nn.Module | None = max(
+        containers, key=lambda container: sum(weight.numel() for weight in container.parameters()), default=None
+    )
+    return largest
+
+
+def _can_be_a_block(layer: nn.Module) -> bool:
+    is_callable = not isinstance(layer, nn.ModuleList | nn.ModuleDict)
+    return is_callable and bool(list(layer.children())) and bool(list(layer.parameters()))
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:

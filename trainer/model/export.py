@@ -23,7 +23,7 @@ from keepstep.run import files
 from trainer.config import Config, Model
 from trainer.config.shape import Shapes
 from trainer.folder import RunFolder
-from trainer.model import export_check, export_tokenizer, hf, nf4, peft, pretrained
+from trainer.model import export_check, export_tokenizer, hf, hf_import, nf4, peft, pretrained
 
 SHARD_VALUES = 10**9  # per file, and so in memory at once
 
@@ -46,6 +46,8 @@ def export(
     is_adapter = config.adapter.kind != "none" and not merge
     if is_adapter and config.resolved.rope_keys:
         raise UserError(f"An adapter cannot carry the run's model.{config.resolved.rope_keys[0]}. Add --merge.")
+    if check:
+        hf_import.quietly()
     with drafting(out) as draft:
         if is_adapter:
             factors = read(sources[0], config.adapter.tensors(config.model))

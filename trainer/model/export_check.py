@@ -4,7 +4,6 @@ Our decoder is taken from the run's frozen code, which someone may have edited.
 """
 
 import importlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from keepstep.run import storage
 from keepstep.utils.units import show_size
 from trainer.config import Config
 from trainer.folder import RunFolder
+from trainer.model import hf_import
 
 _TOKENS = 256
 _TOLERANCE = 2e-4  # of the largest logit. Rounding in fp32 has stayed below a tenth of it.
@@ -56,7 +56,7 @@ def compare(config: Config, folder: Path, our_logits: Callable[[Tensor], Tensor]
     if (needed := _BYTES_PER_PARAMETER * config.parameters) > psutil.virtual_memory().available:
         print(f"Note: the export's logits are not checked, since that takes {show_size(needed)}.", file=sys.stderr)
         return
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    hf_import.quietly()
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
@@ -90,11 +90,14 @@ def _importing_from(folder: Path) -> Iterator[None]:
     if not storage.exists(folder / "trainer/model/decoder.py"):
         yield
         return
-    installed = take_out()
+    installed, finders = take_out(), sys.meta_path[:]
+    # Ours gives a released module's name to its successor, and in a released run that name is still in use.
+    sys.meta_path[:] = [finder for finder in finders if finder.__module__.partition(".")[0] not in _PACKAGES]
     sys.path.insert(0, str(folder))
     try:
         yield
     finally:
         take_out()
         sys.modules.update(installed)
+        sys.meta_path[:] = finders
         sys.path.remove(str(folder))

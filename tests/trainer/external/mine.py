@@ -1,5 +1,6 @@
 """Models and losses as users might write them."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -78,3 +79,19 @@ def confident(logits, targets, weight):
 def relative(logits, targets):
     losses = F.cross_entropy(logits, targets, reduction="none")
     return losses / losses.mean()
+
+
+class Mistaken(nn.Module):
+    def __init__(self, vocab_size, mistake=""):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size, bias=False)
+        self.embed.weight = self.head.weight = nn.Parameter(torch.randn(vocab_size, 8))
+        self.gru, self.mistake = nn.GRU(8, 8, batch_first=mistake != "batch"), mistake
+        draw = np.random.default_rng().random if mistake == "unseeded" else np.random.rand
+        self.register_buffer("offset", torch.tensor(draw(8)).float())
+
+    def forward(self, tokens):
+        x = self.gru(self.embed(tokens) + self.offset)[0]
+        if self.mistake == "patches":
+            x = x + x.unflatten(1, (-1, 4)).mean(2).repeat_interleave(4, 1)
+        return self.head(x)

@@ -51,6 +51,9 @@ def test_a_module_that_knows_nothing_of_packing_gets_each_sample_alone(tmp_path)
     ("name", "overrides", "said"),
     [
         ("Encoder", "model.custom.causal=false", "depend on later tokens"),
+        ("Mistaken", "model.custom.mistake=patches", "depend on later tokens"),
+        ("Mistaken", "model.custom.mistake=batch", "change each other's logits"),
+        ("Mistaken", "model.custom.mistake=unseeded", "offset differs each time"),
         ("too_narrow", "", r"not \(2, 16, 257\)"),
         ("with_running_means", "", "buffer 1.running_mean changes in training"),
         ("with_a_scalar", "", "temperature is a scalar"),
@@ -64,6 +67,12 @@ def test_a_module_that_knows_nothing_of_packing_gets_each_sample_alone(tmp_path)
 def test_a_model_that_would_not_train_as_it_should_is_refused(name, overrides, said):
     with pytest.raises(UserError, match=said):
         own(name, overrides, 2)
+
+
+def test_a_parameter_that_is_given_to_two_layers_stays_one():
+    engine, *_ = first_gradients(config := own("Mistaken"))
+    assert engine.model.module.head.weight is engine.model.module.embed.weight
+    assert config.parameters == sum(weight.numel() for weight in mine.Mistaken(257).parameters())
 
 
 def test_a_users_loss_and_the_z_loss_reach_the_weights_and_not_the_held_out_loss():

@@ -104,13 +104,14 @@ def test_a_users_model_and_loss_are_frozen_with_the_run_and_muon_reshards(new_ru
     own = "model.custom._target_=gru.build", "model.custom.width=32", "loss.custom._target_=focal.loss", "optim=muon"
     base = *TEN_STEPS, *TEXTS, "train.global_batch=6", "train.device=cpu", "checkpoint.shared.keep_every=6"
     run = new_run(*own, "launcher.procs_per_node=3", base=base).start(until=5)
-    (tmp_path / "gru.py").write_text("raise SystemExit('edited')")
+    (tmp_path / "gru.py").write_text((tmp_path / "gru.py").read_text().replace("norm(x)", "norm(x.flip(1))"))
     (tmp_path / "focal.py").unlink()
     run.signal(1, signal.SIGKILL)
     curve, tensors = run.finish().curve(), run.tensors()
     assert_took_the_fifth_step_twice_with_the_same_bits(run)
     assert "momentum/blocks.0.gru.weight_hh_l0" in tensors and "exp_avg/head.weight" in tensors
 
+    assert "depend on later tokens" in keepstep("resume", run.path, "--update-code", code=2)
     assert "never change" in keepstep("resume", run.path, "optim=adamw", code=2)
     keepstep("resume", run.path, "--step", 6, "parallel=fsdp", "launcher.procs_per_node=2")
     assert run.rows()[-1]["attempt"] == 3

@@ -1,6 +1,7 @@
 """Models of transformers against transformers' own loss and gradients, and in each layout against one rank."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from keepstep.errors import UserError
+from launch.config.resolve import resolve
 from tests.harness import TEXT
 from tests.models import FAMILIES, YARN, fine_tuning
 from tests.ranks import ALONE, configure, first_gradients, trace_only, train_each
@@ -16,6 +18,7 @@ from trainer.model.loss import IGNORE
 from trainer.parallel.native import NativeEngine
 from trainer.restore import first_weights
 
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 TEXTS = f"data.path={TEXT} data.seq_len=32 train.steps=10"
 
 
@@ -72,6 +75,25 @@ def test_packed_samples_train_as_they_do_apart(tmp_path, family, settings, isola
     _, batch, loss, ours = first_gradients(config)
     assert ((batch.positions == 0).sum(-1) > 1).any()
     assert_same(loss, ours, sample_by_sample(model := reference(config), batch), model)
+
+
+def test_a_vision_tower_stays_frozen_however_large_it_is(tmp_path, capfd):
+    base = fine_tuning(tmp_path)
+    text = {"vocab_size": 323, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
+    vision = {"hidden_size": 96, "intermediate_size": 96, "num_hidden_layers": 2, "image_size": 32, "patch_size": 8}
+    settings = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    transformers.Gemma3ForConditionalGeneration(settings).save_pretrained(tmp_path / "base")
+    (tmp_path / "base/model.safetensors.index.json").unlink(missing_ok=True)
+    engine, _, _, ours = first_gradients(configure(TEXTS, base=base))
+    assert "text never reaches model.vision_tower" in capfd.readouterr().err
+    assert all((gradient is None) != ("language_model" in name) for name, gradient in ours.items())
+    assert engine.model.blocks == list(engine.model.module.model.language_model.layers)
+
+
+def test_a_run_from_random_weights_keeps_its_config_when_the_source_changes(tmp_path):
+    config = configure(f"model=transformers model.init=random {TEXTS}", base=fine_tuning(tmp_path, "olmo2")[1:])
+    shutil.rmtree(tmp_path / "base")
+    assert resolve(config, reread_data=False) == config
 
 
 def _layouts(base, common, layouts, ranks, **options):
@@ -160,6 +182,8 @@ def test_random_weights_are_drawn_as_transformers_does_and_never_all_at_once(tmp
         ("olmo2", {"quantization_config": {"bits": 4}}, "", "quantized weights cannot train"),
         ("olmo2", {"model_type": "t5"}, "", "not a causal language model"),
         ("olmo2", {"model_type": "own", "auto_map": {"AutoConfig": "own.C"}}, "", "model.trust_remote_code=true"),
+        ("olmo2", {"max_position_embeddings": 20, "rope_parameters": DYNAMIC}, "", "dynamic RoPE"),
+        ("olmo2", {"layerdrop": 0.1}, "", "all ranks must run all blocks"),
         ("gemma2", {}, "parallel.tp=4", "does not divide the 2 heads"),
         ("mamba", {}, "parallel.tp=4", "brings no plan"),
     ],
