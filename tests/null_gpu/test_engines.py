@@ -1,8 +1,13 @@
 """Each layout and precision on the stand-in, as one rank of a larger world."""
 
+import json
+from dataclasses import replace
+
 import pytest
 
 from tests.null_gpu.engine import configure, steps
+from trainer.config import dims
+from trainer.external import survey
 
 pytestmark = pytest.mark.null_gpu
 
@@ -87,3 +92,27 @@ def test_only_the_first_step_compiles_and_a_restart_finds_it_all_cached(layout, 
     if config.precision.is_narrow:
         has_kernels = config.precision.kind == "fp8" or model == "b200"
         assert any("_scaled_mm" in operator for operator in first.operators) == has_kernels
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("mixtral", "parallel=fsdp optim=muon train.compile=false"),
+        pytest.param("gemma2", "parallel=ddp train.compile=false", marks=SLOW),
+        pytest.param("olmo2", "parallel=zero3 train.compile=false", marks=SLOW),
+        pytest.param("gemma3_text", "parallel=fsdp parallel.tp=2 precision=fp8 train.recompute=selective", marks=SLOW),
+    ],
+)
+def test_a_model_of_transformers_steps_and_compiles_only_once(family, layout):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
+    sizes |= {"model_type": family, "num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+    config = configure(f"model=transformers model.init=random train.global_batch=64 precision=bf16 {layout}", 8)
+    config = replace(config, resolved=replace(config.resolved, transformers_config=json.dumps(sizes)))
+    config = replace(config, resolved=replace(config.resolved, survey=survey.take(config)[0]))
+    found = steps(config)
+    assert found.late_graphs == 0 and found.fuses_attention == (family != "gemma2")
+    masks = 2 if "gemma" in family else 1  # for each, transformers looks whether a pass has packed samples
+    assert (
+        found.host_syncs == 1 + masks * dims.passes(config, dims.ParallelDims.of(config).data)
+        or config.parallel.kind == "zero3"
+    )

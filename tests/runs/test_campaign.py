@@ -205,7 +205,8 @@ def test_a_change_shows_its_consequences(copy, call):
 
 def test_a_branch_takes_what_was_in_force_and_goes_on_in_the_data(campaign, copy, new_run, call, trained):
     decay = "train.steps=4", "optim.warmup_steps=0", "optim.decay_fraction=1"
-    branch = new_run(f"run.init_from={copy.checkpoints()[12]}", *decay, base=("train.device=cpu",)).complete()
+    same_sums = "train.device=cpu", "train.micro_batch=4"  # the parent's, which follows from its ramp
+    branch = new_run(f"run.init_from={copy.checkpoints()[12]}", *decay, base=same_sums).complete()
     config = branch.folder.config()
     assert (config.data.weights, config.data.stages, config.train.batch_ramp) == ([1, 3], [], [])
     assert (config.train.global_batch, config.optim.lr, config.model.dim) == (8, 0.01, 32)

@@ -155,9 +155,11 @@ def test_a_stall_of_storage_in_the_election_and_a_slow_moment_cost_no_node(new_r
 def test_an_agent_that_is_outvoted_before_it_has_joined_its_own_leader_exits(new_run):
     run = new_run("launcher.spares=2", "recovery.node_timeout=5s")
     late = f"""
+        import threading
         from keepstep.protocol.channel import Channel
         def connect(*args, connect=Channel.connect):
-            while os.path.exists("{run.home}/late-" + sys.argv[-3]):
+            is_joining = threading.current_thread() is threading.main_thread()  # and not mending a connection
+            while is_joining and os.path.exists("{run.home}/late-" + sys.argv[-3]):
                 time.sleep(0.05)
             return connect(*args)
         Channel.connect = connect

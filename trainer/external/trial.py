@@ -83,13 +83,13 @@ class _Trial:
     def unused(self) -> list[str]:
         """Runs all blocks, and checks the logits' shape. Returns the largest other modules that take no part."""
         blocks, called = blocks_of(self._module), set[nn.Module]()
+        tokens = self._tokens if self._is_custom else self._tokens[:1, :2]  # each token wakes more experts
         for block in blocks:
             block.register_forward_pre_hook(lambda layer, _: called.add(layer))
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda _: torch.empty(0), lambda kept: kept
-        ):  # only the graph is needed
-            logits = logits_of(call(self._module, self._is_custom, self._tokens))
-        self._check_shape(logits)
+        # Only the graph is needed, and none of its tensors.
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: torch.empty(0), lambda kept: kept):
+            logits = logits_of(call(self._module, self._is_custom, tokens))
+        self._check_shape(tokens, logits)
         if len(called) < len(blocks):
             raise Unfit(f"a pass calls only {len(called)} of its {len(blocks)} blocks")
         if self._is_custom:  # other tokens may reach other weights
@@ -197,11 +197,11 @@ class _Trial:
                     made[old] = nn.Parameter(values.as_strided(old.shape, [1] * old.ndim))
                 setattr(layer, name, made[old])
 
-    def _check_shape(self, logits: Any) -> None:
+    def _check_shape(self, tokens: Tensor, logits: Any) -> None:
         if not isinstance(logits, Tensor):
             raise Unfit(f"it returns a {type(logits).__name__}, and must return only the logits")
         width = self._vocab if self._is_custom else min(self._vocab, logits.shape[-1])  # a table may be padded
-        if logits.shape != (wanted := (*self._tokens.shape, width)):
+        if logits.shape != (wanted := (*tokens.shape, width)):
             problem = f"for tokens of the shape {wanted[:2]} its logits have {tuple(logits.shape)}, and not {wanted}"
             raise Unfit(f"{problem}. The last size is model.vocab_size")
 

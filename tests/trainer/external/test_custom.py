@@ -13,6 +13,8 @@ from tests.trainer.external import mine
 from trainer.model import loss
 from trainer.model.decoder import Decoder
 
+pytestmark = pytest.mark.models
+
 MINE = "tests.trainer.external.mine"
 BASE = f"data.path={TEXT}", "data.seq_len=16", "train.global_batch=6", "train.device=cpu", "optim.eps=1e-6"
 
@@ -21,7 +23,6 @@ def own(name, overrides="", ranks=1):
     return configure(f"model.custom._target_={MINE}.{name} {overrides}", ranks, BASE)
 
 
-@pytest.mark.models
 def test_experts_that_get_no_token_on_a_rank_hang_no_layout():
     layouts = ["parallel=ddp train.micro_batch=1", "parallel=fsdp train.recompute=full", "parallel=zero3"]
     configs = [own("Mixture", layout, 3) for layout in layouts]

@@ -18,6 +18,8 @@ from trainer.model.loss import IGNORE
 from trainer.parallel.native import NativeEngine
 from trainer.restore import first_weights
 
+pytestmark = pytest.mark.models
+
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 TEXTS = f"data.path={TEXT} data.seq_len=32 train.steps=10"
 
@@ -101,7 +103,6 @@ def _layouts(base, common, layouts, ranks, **options):
     return alone[0], train_each([configure(f"{common} {layout}", ranks, base) for layout in layouts], **options)
 
 
-@pytest.mark.models
 @pytest.mark.parametrize(
     ("family", "common", "ranks", "layouts"),
     [
@@ -128,7 +129,6 @@ def test_a_layout_takes_the_steps_of_one_rank(tmp_path, family, common, ranks, l
         torch.testing.assert_close(ours, alone, rtol=0, atol=1e-5)
 
 
-@pytest.mark.models
 def test_other_precisions_and_compiled_blocks_track_fp32(tmp_path):
     layouts = ["precision=bf16 train.compile=true train.recompute=full", "precision=fp8 parallel=fsdp"]
     layouts += ["precision=bf16 parallel=zero3", "parallel.tp=2 optim=muon"]
