@@ -18,11 +18,11 @@ from benchmarks.runs import PRECISION, SHAPE, in_turn, main, peer, report, runni
 from tests.ranks import configure, fresh, on_ranks
 from trainer.data.batches import Batches
 
-ROUNDS = int(os.environ.get("ROUNDS", "9"))
+ROUNDS = 5
 LLAMA = {"model_type": "llama", "vocab_size": 257, "hidden_size": 384, "intermediate_size": 1024}
 LLAMA |= {"num_hidden_layers": 6, "num_attention_heads": 6}
 STEPS, STEP_TOKENS = 1000, 12 * 64
-RATES = (1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
+RATES = (5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3)
 
 
 def speed() -> bool:
