@@ -107,13 +107,14 @@ class Attempt:
         grace_ends = math.inf
         self._nodes.wake()  # an alarm may be older than this attempt
         while not self.done:
+            # First, since a claim may take long: the watchdog must see what has come meanwhile.
+            if not (self._is_stopping or doubtful or self._alarms.is_deposed):
+                self._spares.drop_those_due(self.step)
             message = self._next_message(min(grace_ends, self._watchdog.deadline))
             self._watchdog.excuse(max(clock.last_pause().end, self._context.outages.excused_until()))
             self._keep_time()
             if unfit := self._node_without_storage():
                 return unfit
-            if not (self._is_stopping or doubtful or self._alarms.is_deposed):
-                self._spares.drop_those_due(self.step)
             match message:
                 case None:
                     if time.monotonic() >= min(grace_ends, self._watchdog.deadline):

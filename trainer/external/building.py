@@ -149,9 +149,12 @@ def _check_settings(text: Any, config: Config) -> None:
 
 
 def preload(config: Config) -> None:
-    """Imports the model's code, which takes seconds."""
-    if not config.model.trust_remote_code:  # that would read the source's folder, which may be out
-        module(config)
+    """Imports the model's code, which takes seconds. Remote code would be read from storage, which may be out."""
+    if config.resolved.survey and not config.model.trust_remote_code:
+        described = settings(config)
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        MODEL_FOR_CAUSAL_LM_MAPPING.get(type(described), None)  # the mapping is lazy
 
 
 def _of_transformers(config: Config, options: dict[str, str]) -> Any:
