@@ -87,6 +87,6 @@ def _block(work: Work, layout: Layout) -> tuple[float, float]:
 def _logits(work: Work, tokens: int, tp: int) -> float:
     if held := work.config.plan.logit_bytes:
         return held * tokens * work.vocab / tp
-    # Eager autograd holds the log-probabilities, their gradient and that of the logits, all in fp32.
+    # The eager backward pass holds up to three tensors of the logits' shape in fp32.
     rows, fused = min(tokens, loss_rows(-(-work.vocab // tp), work.cpu)), work.compiled and tp == 1
     return (2 * work.size if fused else work.size + 12) * rows * work.vocab / tp

@@ -24,8 +24,26 @@ Statistics = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 def softmax_statistics(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's cross-entropy, and its target's logit."""
-    cross_entropy = F.cross_entropy(logits.float(), targets, reduction="none")
+    cross_entropy: Tensor = _CrossEntropy.apply(logits, targets[:, None])  # type: ignore[no-untyped-call]
     return cross_entropy, logits.gather(1, targets[:, None]).flatten()
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """torch's operator, with the rounding that runs have had from the first release on. Add terms in `token_losses`."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        log_p = logits.log_softmax(-1, dtype=torch.float32)
+        ctx.save_for_backward(log_p, targets)
+        ctx.dtype = logits.dtype
+        return -log_p.gather(1, targets).flatten()
+
+    @staticmethod
+    def backward(ctx: Any, losses_grad: Tensor) -> tuple[Tensor, None]:
+        (log_p, targets), scale = ctx.saved_tensors, losses_grad[:, None]
+        logits_grad = log_p.exp().mul_(scale).to(ctx.dtype)
+        # The scatter comes last, so that the compiler need not hold the rows in fp32.
+        return logits_grad.scatter_(1, targets, ((log_p.gather(1, targets).exp() - 1) * scale).to(ctx.dtype)), None
 
 
 def token_losses(
