@@ -47,7 +47,7 @@ class Soak:
         self._rows, self._events = (
             journal.Follower(path) for path in (self.run.folder.metrics, self.run.folder.events)
         )
-        self._best_step, self._exclusions = 0, []
+        self._best_step, self._exclusions, self._last_suspects = 0, [], set()
         self.survived, self.needed_a_person, self.innocent = Counter(), [], []
         self.together = self.in_recovery = 0
 
@@ -73,9 +73,13 @@ class Soak:
         text = "; ".join(strike.text for strike in strikes.values())
         suspects = {node for strike in strikes.values() for node in strike.nodes}
         while self._exclusions:
-            if (event := self._exclusions.pop())["node"] not in suspects:
+            event = self._exclusions.pop()
+            # Training goes on without a spare, so its episode may be over before it is excluded.
+            is_late = event["node"] in self._last_suspects and "the spare" in event["cause"]
+            if event["node"] not in suspects and not is_late:
                 self.innocent.append(f"{event['node']} ({event['cause']}), after: {text}")
                 print(f"INNOCENT: {self.innocent[-1]}")
+        self._last_suspects = suspects
         if survived:
             self.survived.update(strikes.keys())
         else:
