@@ -32,6 +32,10 @@ def take(config: Config) -> tuple[Survey, list[str]]:
     bare = ExternalModel(module, replace(config, resolved=replace(config.resolved, survey=None)))
     if survey.unused:
         print(f"Note: text never reaches {', '.join(survey.unused[:4])}. That stays frozen.", file=sys.stderr)
+    train = config.train
+    if survey.experts and train.recompute != "none" and train.compiles(train.device != "cpu"):
+        problem = "torch cannot compile a recomputed block whose router's logits transformers records"
+        print(f"Warning: with train.recompute, this mixture's blocks are not compiled: {problem}.", file=sys.stderr)
     linears = _linears(bare, survey)
     _check_adapter(config, bare, linears)
     if config.parallel.tp > 1:

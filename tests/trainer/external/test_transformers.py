@@ -98,6 +98,13 @@ def test_a_run_from_random_weights_keeps_its_config_when_the_source_changes(tmp_
     assert resolve(config, reread_data=False) == config
 
 
+def test_a_mixture_that_is_recomputed_says_that_it_is_not_compiled(tmp_path, capfd):
+    base = fine_tuning(tmp_path, "mixtral")
+    for recompute in ("none", "full"):
+        configure(f"{TEXTS} train.compile=true train.recompute={recompute}", base=base)
+        assert ("blocks are not compiled" in capfd.readouterr().err) == (recompute == "full")
+
+
 def _layouts(base, common, layouts, ranks, **options):
     alone = train_each([configure(common, 1, base)], **options)
     return alone[0], train_each([configure(f"{common} {layout}", ranks, base) for layout in layouts], **options)
