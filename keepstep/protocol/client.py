@@ -33,6 +33,7 @@ class AgentClient:
     def __init__(self, channel: Channel) -> None:
         self.send = channel.post
         self.stop_requested = False  # on this rank. The ranks agree on it at the end of a step.
+        self.sigterm_is_coming = False  # from the scheduler
         self.signal: str | None = None  # the name of one that this worker has received
         self.step = 0  # the last that this rank has taken. Rank 0's report of it may never arrive.
         self.reports_phases = False  # only rank 0 needs to: when any rank is stuck, so is it
@@ -94,6 +95,7 @@ class AgentClient:
     def _listen(self, channel: Channel) -> None:
         for message in channel.read_all():
             if isinstance(message, messages.SaveAndStop):
+                self.sigterm_is_coming = message.sigterm_is_coming
                 self.stop_requested = True
             elif isinstance(message, messages.AskPosition):
                 self._is_hung = True

@@ -214,6 +214,8 @@ class SaveResult(Message):
 class SaveAndStop(Message):
     """End the attempt at the next step boundary, with a checkpoint in shared storage."""
 
+    sigterm_is_coming: bool = False  # the scheduler is sending it to every process of the job
+
 
 # ---- Leader or agent to the copier, and the copier to its agent
 

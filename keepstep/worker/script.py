@@ -27,6 +27,7 @@ from keepstep.utils import threads
 from keepstep.worker import attach, imports
 
 _ATEXIT_SECONDS = 5  # after an exception. The report must not wait for a handler that needs the other ranks.
+_SCHEDULERS_SIGTERM_SECONDS = 5
 _SHADOWED = ("conf", "launch", "trainer")  # keepstep's own packages, whose names a user's project may have too
 
 
@@ -184,6 +185,8 @@ class _Signals:
         while not self._host.client.stop_requested:
             self.report()
             time.sleep(0.05)
+        if self._host.client.sigterm_is_coming:  # it reaches the nodes one by one, and many scripts die of a second
+            time.sleep(_SCHEDULERS_SIGTERM_SECONDS)
         self.report()
         with self._lock:
             # A session stops the script itself. The scheduler may have sent every process SIGTERM already.

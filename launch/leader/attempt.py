@@ -201,7 +201,7 @@ class Attempt:
         if not self._is_stopping and (cause := self._alarms.cause(self._spares.needed)):
             self._is_stopping = True
             self._announce_stop(cause)
-            self._nodes.tell_all(messages.SaveAndStop())
+            self._nodes.tell_all(messages.SaveAndStop(self._alarms.sigterm_is_coming))
 
     def _announce_stop(self, cause: str) -> None:
         self._record.event("stopping", f"Saving at the end of this step: {cause}.")

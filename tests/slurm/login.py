@@ -19,6 +19,13 @@ def keepstep(*args, code=0, **options):
     return done.stdout
 
 
+def agent_of(cluster, worker):
+    pid = worker["pid"]
+    for _ in range(2):  # its fork server, then its agent
+        pid = int(cluster("exec", worker["node"], "ps", "-oppid=", pid))
+    return worker | {"pid": pid}
+
+
 class SlurmRun(Run):
     """A run that the ordinary user owns, and that `submit` hands to SLURM."""
 
@@ -55,10 +62,7 @@ class SlurmRun(Run):
         self.wait(lambda: len(self.resumes()) == count)
 
     def kill_agent(self, rank):
-        worker = self.worker(rank)
-        for _ in range(2):  # its fork server, then its agent
-            worker["pid"] = int(self.cluster("exec", worker["node"], "ps", "-oppid=", worker["pid"]))
-        self.cluster.signal(worker, "KILL")
+        self.cluster.signal(agent_of(self.cluster, self.worker(rank)), "KILL")
 
     def environment(self, rank):
         worker = self.worker(rank)

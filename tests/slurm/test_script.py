@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import REPO, Run
 from tests.scripts.project import assert_same_result, make_project, starts
-from tests.slurm.login import keepstep
+from tests.slurm.login import agent_of, keepstep
 
 pytestmark = pytest.mark.slurm
 
@@ -27,7 +27,10 @@ def test_a_script_gets_a_spare_and_one_sigterm_before_each_new_job_or_stop(clust
     wait_for_start(2)
     cluster.slurm("scancel", "--signal=USR2", run.status()["job_id"])
     wait_for_start(3)
-    cluster.slurm("scancel", run.status()["job_id"])  # SLURM itself sends every process SIGTERM
+    # SLURM itself sends every process SIGTERM. One agent gets it well before the others.
+    cluster.signal(agent_of(cluster, run.worker(1)), "TERM")
+    run.wait(lambda: len(run.events("stopping")) == 2)
+    cluster.slurm("scancel", run.job_ids()[-1])
     cluster.drain()
     about = run.status()
     assert (about["state"], about["excluded_nodes"]) == ("stopped", [victim])
