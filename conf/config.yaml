@@ -131,10 +131,13 @@ precision: # the number format of training
   first_bf16_blocks: null # for nvfp4: blocks at the start that stay in bf16; null: 2 in 62, rounded
   last_bf16_blocks: null # for nvfp4: blocks at the end that stay in bf16; null: 8 in 62, rounded up
 
-checkpoint: # the three tiers. Each `every` is a number of steps, a duration (90s, 15m), auto or never.
+checkpoint: # the four tiers. Each `every` is a number of steps, a duration (90s, 15m), auto or never.
   memory: # snapshots in host memory
     every: auto # interval between snapshots; auto: as often as 1% of the training time allows, or more if failures are frequent
     limit: null # the most host memory for snapshots on a node, as in 64GB; null: what the job has to spare
+  peer: # replicas of the snapshots in another node's memory
+    every: auto # interval between replicas; auto: each snapshot, as far as network_share allows
+    network_share: 0.1 # every=auto sends for at most this share of the time
   local: # copies on each node's own disk
     every: auto # interval between copies; auto: from their measured cost, within drive_writes_per_day
     dir: null # a folder on each node's own disk; null: the node's $TMPDIR or /tmp
@@ -172,6 +175,7 @@ launcher: # where the run's jobs start, and what they ask for
   sbatch: {} # any other sbatch option: launcher.sbatch.exclusive=true
   srun: {} # any other srun option: launcher.srun.container-image=/images/torch.sqsh
   python: null # the interpreter on the nodes; null: the one that submits
+  replenish: true # replace each node that leaves, by a job of one node that joins the run
   dry_run: false # print the sbatch script and submit nothing
 
 recovery: # how failures are detected, and what follows them
@@ -185,6 +189,7 @@ recovery: # how failures are detected, and what follows them
   spike: 1.0 # replay a step whose loss is this far above the highest of the last 50 steps; 0 (a script's default): never
   skip_spikes: false # skip the batch of a spike that recurs, which changes the result
   max_skipped_batches: 10 # the most batches to skip; the run fails rather than skip more
+  replay_share: null # share of the steps that another node computes again, to compare; null: 0.0025 if kernels are deterministic
   on_event: [] # a program and its arguments, called with each event as JSON on standard input
 
 script: # for your own script, as in `keepstep run -- train.py ARGS`

@@ -16,7 +16,7 @@ Point = Literal[
     "backward",  # the built-in engine is about to run a batch: engine, batch
     "step_computed",  # the weights are updated, and the ranks have not yet voted: session
     "step_end",  # the step is reported, and its snapshot not yet taken: session
-    "copy",  # the copier is about to write one rank's file: tier, part
+    "copy",  # the copier is about to write one rank's file to a disk: tier, part
     "commit",  # the leader is about to commit a checkpoint to shared storage: step
 ]
 Hook = Callable[..., object]

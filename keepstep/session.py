@@ -131,7 +131,8 @@ class Session:
         self.progress = self.progress.after_step(samples)
         self._client.step = self.step
         if self.world.rank == 0:  # before the snapshot, so that no saved step lacks its row
-            self._client.send(messages.StepDone(self.step, time.time(), row, self.checkpoints.newest_step))
+            saved = self.checkpoints.newest_step, self.checkpoints.replication.step
+            self._client.send(messages.StepDone(self.step, time.time(), row, *saved))
         if last or self.stopping:
             return
         self._client.mark("step")

@@ -83,3 +83,25 @@ def first_agent(name):
 
 
 ASK_SCHEDULER_OFTEN = constant("launch.leader.watch.scheduler", "_ASK_SECONDS", 1)
+
+
+def wrong_numbers(name, when):
+    """That node flips the lowest bit of a block's output. `when` is an expression in `step`."""
+    return f"""
+def plant_wrong_numbers():
+    handles = []
+
+    @faults.at("backward")
+    def spoil(engine, batch):
+        from launch.drill.flip import flip_low_bits
+
+        while handles:
+            handles.pop().remove()
+        agent = Path(f"/proc/{{os.getppid()}}/stat").read_text().split()[3]
+        is_that_node = {name!r} in (node, *Path(f"/proc/{{agent}}/cmdline").read_text().split(chr(0)))
+        step = batch.samples.start // 12 + 1
+        if is_that_node and {when}:
+            handles.append(engine.model.blocks[-1].register_forward_hook(flip_low_bits))
+
+plant_wrong_numbers()
+"""

@@ -1,6 +1,8 @@
 """Keeps torch.compile's artifacts in the run folder, so that a spare or the next job's nodes need not compile."""
 
 import logging
+from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 
@@ -18,13 +20,15 @@ _READ_SECONDS = 30
 class Kernels:
     """A cache: if it cannot be read or written, torch just compiles again."""
 
-    def __init__(self, config: Config, run: RunFolder, world: World) -> None:
+    def __init__(self, config: Config, run: RunFolder, world: World, fetched: Mapping[str, str] | None = None) -> None:
+        """`fetched` has the paths of this node's own copies, by name."""
         self._writes = self._loaded = False
         if config.train.compiles(world.device.type == "cuda"):
             self._path = run.compiled / f"{torch.__version__}-{_target(world.device)}.bin"
             self._writes = world.size - world.rank <= config.resolved.procs_per_node  # the last node's workers
+            nearest = Path((fetched or {}).get(self._path.name, self._path))
             try:
-                saved = storage.within(_READ_SECONDS, self._path.read_bytes)
+                saved = storage.within(_READ_SECONDS, nearest.read_bytes)
                 self._loaded = bool(torch.compiler.load_cache_artifacts(saved))
             except FileNotFoundError:  # no attempt has compiled yet
                 pass

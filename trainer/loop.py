@@ -1,10 +1,9 @@
 """The training loop. `keepstep.Session` takes care of snapshots, progress reports and stopping."""
 
-import torch
-
 from keepstep.session import Session
 from trainer.anomaly import AnomalyDetector
 from trainer.config import Config, length
+from trainer.corruption import CorruptionDetector
 from trainer.data import order
 from trainer.data.batches import Batches
 from trainer.evaluation import BestStep, Evaluator
@@ -14,6 +13,7 @@ from trainer.mix_metrics import MixMetrics
 from trainer.monitor import Monitor
 from trainer.optim.schedule import rate_at
 from trainer.parallel.engine import Engine
+from trainer.parallel.models import seed_rounding
 
 
 def train(config: Config, engine: Engine, session: Session) -> None:
@@ -24,9 +24,13 @@ def train(config: Config, engine: Engine, session: Session) -> None:
     data = Batches(config, world, worker.client.waiter)
     batches = data.after(position, worker.start.skipped)
     detector = AnomalyDetector(config, engine, worker)
+    corruption = CorruptionDetector(config, engine, data, session, end.step)
     evaluator, best = Evaluator(config, engine, data, worker), BestStep(config, session)
     monitor, mix = Monitor(config, worker), MixMetrics(config, engine, worker)
-    experts, kernels = ExpertMetrics(config, engine, world), Kernels(config, worker.run, world)
+    experts, kernels = (
+        ExpertMetrics(config, engine, world),
+        Kernels(config, worker.run, world, worker.placement.kernels),
+    )
 
     target_met = None
     # An attempt may have died between saving a step that met the target and saying so.
@@ -43,9 +47,8 @@ def train(config: Config, engine: Engine, session: Session) -> None:
         position = batch.draw.after
         detector.retry_if_suspect(step, batch, data)
 
-        if config.precision.kind == "nvfp4":  # its kernels round stochastically
-            torch.cuda.manual_seed(step)
-        with mix.measuring(batch), experts.measuring():
+        with corruption.checking(step, batch), mix.measuring(batch), experts.measuring():
+            seed_rounding(config, step)
             own_loss = engine.backward(batch)
 
         lr = rate_at(config, position.point, end)
@@ -68,7 +71,7 @@ def train(config: Config, engine: Engine, session: Session) -> None:
             target_met = evaluator.target_met(metrics)
             best.consider(step, metrics)
 
-        session.remember(position.plain() | best.plain())
+        session.remember(position.plain() | best.plain() | corruption.plain())
         session.end_step(samples=position.samples, last=step == end.step or target_met is not None, **metrics)
 
     session.finish(final=session.step >= end.step or target_met is not None, target_met=target_met)

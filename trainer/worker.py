@@ -92,7 +92,8 @@ def _evaluate_only(config: Config, engine: Engine, worker: WorkerContext) -> Non
 
 def _save_settings(config: Config, values: int, format: int = manifest.FORMAT) -> SaveSettings:
     return SaveSettings(
-        every={tier: units.every(getattr(config.checkpoint, tier).every) for tier in TIERS},
+        every={tier: units.every(getattr(config.checkpoint, tier).every) for tier in (*TIERS, "peer")},
+        network_share=config.checkpoint.peer.network_share,
         keep_every=config.checkpoint.shared.keep_every,
         values=values,
         format=format,

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from keepstep.utils.units import Every
 
-TIERS = ("memory", "local", "shared")
+TIERS = ("memory", "local", "shared")  # that the leader knows of. For the peer tier, see replication.py.
 SLOTS = 4  # the newest snapshot, the next one, and one for each lower tier to copy from
+MOST_SLOTS = SLOTS + 1  # with the peer tier, which keeps the last snapshot that it has replicated
+PEER_BUFFERS = 2  # on the holder: that snapshot, and the one that arrives
 
 _DAY = 86400
 _FIRST_SAVE = 10  # seconds. An early save measures a tier's cost, and shows that it works.
@@ -70,15 +72,17 @@ class Clock:
             self.retry_at = now + min(30, 2.0 ** min(5, self.failures - 2))
 
 
-def assign(due: Set[str], urgent: bool, held: Mapping[str, Set[int]]) -> tuple[int | None, list[str]]:
+def assign(
+    due: Set[str], urgent: bool, held: Mapping[str, Set[int]], slots: int = SLOTS
+) -> tuple[int | None, list[str]]:
     """The slot for this step's snapshot, if any, and the tiers that get it.
 
     `held` has the slots that are unavailable on any rank, by reason. A tier that is still copying is skipped, so
     work never piles up. Only an `urgent` save (a milestone, a stop) may queue behind another. The shared
-    tier may take the slot that a local copy reads from: that copy then fails its hashes, and is dropped.
+    tier may take a slot that the local or the peer tier holds: that copy then fails its hashes, and is dropped.
     """
-    usable = set(range(SLOTS)) - held["absent"] - held["newest"] - held["sealing"] - held["shared"]
-    idle = usable - held["local"]
+    usable = set(range(slots)) - held["absent"] - held["newest"] - held["sealing"] - held["shared"]
+    idle = usable - held["local"] - held.get("peer", set())
     can_save = {
         "memory": bool(idle),
         "local": bool(idle) and not held["local"],

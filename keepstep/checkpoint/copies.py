@@ -1,4 +1,4 @@
-"""The places where one rank's file can be read: a path on this node, or another node's disk."""
+"""The places where one rank's file can be read: a path on this node, or another node's memory or disk."""
 
 import os
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _PEER_SECONDS = 60
 class Copy(Protocol):
     """One copy of one rank's file. Its methods raise OSError. A read past the end comes back short."""
 
-    tier: str  # memory, local, replica or shared
+    tier: str  # memory, peer (a replica in memory), local, replica (on another node's disk) or shared
 
     def size(self) -> int: ...
 
@@ -29,7 +29,12 @@ class Copy(Protocol):
 def find(place: JsonDict, secret: bytes) -> Copy:
     if "path" in place:
         return PathCopy(place["tier"], Path(place["path"]))
-    return PeerCopy(place["node"], place["address"], secret, place["key"], place["rank"])
+    return PeerCopy(place["node"], place["address"], secret, place["key"], place["rank"], place.get("in_memory", False))
+
+
+def remote(place: JsonDict, node: str, address: Address, key: Key, rank: int) -> JsonDict:
+    """A place on `node`, as the other nodes reach it."""
+    return {"node": node, "address": address, "key": key, "rank": rank, "in_memory": place["tier"] != "local"}
 
 
 class PathCopy:
@@ -38,7 +43,7 @@ class PathCopy:
         self._fd: int | None = None
 
     def __str__(self) -> str:
-        return "the snapshot in memory" if self.tier == "memory" else str(self.path)
+        return {"memory": "the snapshot in memory", "peer": "the replica in memory"}.get(self.tier, str(self.path))
 
     def size(self) -> int:
         return self.path.stat().st_size
@@ -58,9 +63,10 @@ class PathCopy:
 
 
 class PeerCopy:
-    tier = "replica"
-
-    def __init__(self, node: str, address: Address, secret: bytes, key: Key, rank: int) -> None:
+    def __init__(
+        self, node: str, address: Address, secret: bytes, key: Key, rank: int, in_memory: bool = False
+    ) -> None:
+        self.tier = "peer" if in_memory else "replica"
         self._node, self._address, self._secret, self._key, self._rank = node, address, secret, key, rank
         self._channel: Channel | None = None
 
@@ -82,7 +88,7 @@ class PeerCopy:
         if not self._channel:
             self._channel = Channel.connect(self._address, self._secret)
             self._channel.socket.settimeout(_PEER_SECONDS)
-        self._channel.post(messages.ReadReplica(self._key, self._rank, start, count))
+        self._channel.post(messages.ReadReplica(self._key, self._rank, start, count, self.tier == "peer"))
         reply = self._channel.read()
         if isinstance(reply, messages.ReplicaError):
             raise OSError(reply.cause)
@@ -91,18 +97,23 @@ class PeerCopy:
 
 
 def answer_peer(channel: Channel, path_of: Callable[[Key, int], Path]) -> None:
-    """Serves `PeerCopy`. Replicas are pulled, so a peer can neither write to this node nor name a path on it."""
+    """Serves `PeerCopy`."""
     for request in channel.read_all():
         assert isinstance(request, messages.ReadReplica)
-        attempt, step = map(int, request.key)
-        copy = PathCopy("local", path_of((attempt, step), int(request.rank)))
-        try:
-            size = copy.size()
-            data = copy.read(request.start, min(request.count, size))
-        except OSError as error:
-            channel.post(messages.ReplicaError(str(error.strerror)))
-            continue
-        finally:
-            copy.close()
-        channel.post(messages.ReplicaData(size, len(data)))
-        channel.socket.sendall(data)
+        answer_read(channel, request, path_of)
+
+
+def answer_read(channel: Channel, request: messages.ReadReplica, path_of: Callable[[Key, int], Path]) -> None:
+    """The request has only numbers, so a peer cannot name a path on this node."""
+    attempt, step = map(int, request.key)
+    try:
+        file = path_of((attempt, step), int(request.rank)).open("rb")
+    except OSError as error:
+        channel.post(messages.ReplicaError(str(error.strerror)))
+        return
+    with file:
+        size = os.fstat(file.fileno()).st_size
+        count = max(0, min(request.count, size - request.start))
+        channel.post(messages.ReplicaData(size, count))
+        if count and channel.socket.sendfile(file, request.start, count) < count:
+            raise ConnectionError("the file has shrunk")

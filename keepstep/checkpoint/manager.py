@@ -12,10 +12,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from keepstep.checkpoint import cadence, manifest
-from keepstep.checkpoint.cadence import SLOTS, TIERS, Clock
+from keepstep.checkpoint import cadence, manifest, replication
+from keepstep.checkpoint.cadence import MOST_SLOTS, TIERS, Clock
 from keepstep.checkpoint.manifest import Manifest
 from keepstep.checkpoint.progress import Progress
+from keepstep.checkpoint.replication import Held, Replication
 from keepstep.checkpoint.snapshot import Snapshots
 from keepstep.checkpoint.state import ShardedState
 from keepstep.protocol import messages
@@ -26,7 +27,8 @@ from keepstep.world import World
 # Why a slot cannot take a snapshot: a node lacks it, it is being hashed, or a lower tier is copying from it.
 _HOLDS = ("absent", "sealing", "local", "shared")
 # The objections: this step is not in shared storage, a snapshot would be slow, a tier is not due, a slot is held.
-_BALLOT = ["unsaved", "slow", *(f"wait {t}" for t in TIERS), *(f"{h} {s}" for h in _HOLDS for s in range(SLOTS))]
+_BALLOT = ["unsaved", "slow", *(f"wait {t}" for t in TIERS), *replication.BALLOT]
+_BALLOT += [f"{hold} {slot}" for hold in _HOLDS for slot in range(MOST_SLOTS)]
 _REMIND_SECONDS = 60
 
 
@@ -38,6 +40,7 @@ class SaveSettings:
     result_settings: dict[str, Any]  # those that decide the run's result, for the manifest
     format: int = manifest.FORMAT
     with_regions: bool = False  # ranks also differ in their columns or layers, so the manifest lists those
+    network_share: float = 1  # of the time, for which the peer tier's automatic cadence may send
 
 
 class CheckpointManager:
@@ -69,6 +72,10 @@ class CheckpointManager:
         self._last_shared = start.last_saves["shared"][0]  # the last step that was sent to the shared tier
         self._durable: int | None = None  # the last that was committed there
         self._skip_reported_at: dict[str, float] = {}
+        kept = Held(start.replicated, start.replicated_slot) if start.replicated else None
+        every, step = settings.every.get("peer", Every()), start.last_saves["memory"][0]
+        self.replication = Replication(every, settings.network_share, step, self._began, kept)
+        self.before_shared_save: Callable[[int], object] = lambda step: None  # it runs on all ranks
 
     def join(self) -> None:
         self._snapshots.join()
@@ -79,7 +86,9 @@ class CheckpointManager:
         self._take_new_size()
         self._client.send(messages.NeedSlots(self._snapshots.bytes, self._world.spare_gpu_memory()))
         slots = self._client.receive(messages.SlotsGiven)
-        first = 1 if self._newest_slot == 0 and len(slots.paths) > 1 else 0  # the first to take a snapshot
+        first = min(
+            set(range(len(slots.paths))) - {self._newest_slot} - self.replication.slots, default=0
+        )  # to be used
         self._snapshots.attach(slots.paths, slots.on_disk, first, partial(self._client.event, "warning"))
         return slots
 
@@ -88,9 +97,17 @@ class CheckpointManager:
         """The newest in the memory tier."""
         return self._steps.get(self._newest_slot) if "memory" in self.slots.tiers else None
 
+    @property
+    def last_shared_step(self) -> int:
+        """The last that was sent to the shared tier."""
+        return self._last_shared
+
     def poll_copies(self) -> bool:
         """Takes in the results of finished saves. Returns whether a lower tier is still copying."""
         for result in self._client.save_results():
+            if result.tier == "peer":
+                self.replication.hear(result.saved, result.seconds)
+                continue
             step, copying = result.key[1], self._copying[result.tier]
             del copying[step]
             if result.saved or not copying:  # else a newer save is already under way
@@ -99,7 +116,7 @@ class CheckpointManager:
                 self._copy_seconds[result.tier] = result.seconds
             if result.saved and result.tier == "shared":
                 self._durable = step
-        return any(self._copying.values())
+        return any(self._copying.values()) or self.replication.is_sending
 
     def drain(self) -> None:
         """Waits for all saves under way. After that, the current step may be saved once more."""
@@ -112,11 +129,12 @@ class CheckpointManager:
 
     def vote(self, step: int) -> list[float]:
         """This rank's objections: a 1 or a 0 for each item of `_BALLOT`."""
-        objections = {f"absent {slot}" for slot in range(len(self.slots.paths), SLOTS)}
+        objections = {f"absent {slot}" for slot in range(len(self.slots.paths), MOST_SLOTS)}
         self.poll_copies()
         now = time.monotonic()
         objections |= {f"wait {tier}" for tier in TIERS if not self._due(tier, step, now)}
         objections |= {f"{tier} {slot}" for tier, copies in self._copying.items() for slot in copies.values()}
+        objections |= self.replication.objections(step, now, fits="peer" in self.slots.tiers)
         for slot, sealed in self._sealing.items():
             if sealed.done():
                 sealed.result()  # raises what the sealing thread has
@@ -136,7 +154,10 @@ class CheckpointManager:
         is_milestone = bool(every and progress.step // every > self._last_shared // every)
         if is_milestone:
             due.add("shared")
-        slot, tiers = cadence.assign(due, is_milestone, held)
+        replicates = "wait peer" not in objections
+        if replicates and self.replication.needs_snapshots:
+            due.add("memory")
+        slot, tiers = cadence.assign(due, is_milestone, held, MOST_SLOTS)
         if slot is not None and self._has_resized():
             return self.after_step(progress, self._world.add_up(self.vote(progress.step)))
         for tier in due.difference(tiers):
@@ -144,7 +165,7 @@ class CheckpointManager:
         if slot is not None:
             if "slow" in objections:
                 self._client.mark("saving")
-            self._take(slot, tiers, progress)
+            self._take(slot, [*tiers, "peer"] if replicates else tiers, progress)
 
     def finish(self, progress: Progress, final: bool) -> None:
         """Returns once this step is committed in the shared tier, however many tries that takes."""
@@ -155,7 +176,7 @@ class CheckpointManager:
             if "unsaved" not in objections:
                 return
             if "wait shared" not in objections:
-                slot, tiers = cadence.assign({"shared"}, True, held)
+                slot, tiers = cadence.assign({"shared"}, True, held, MOST_SLOTS)
                 if slot is not None and not self._has_resized():
                     self._take(slot, tiers, progress, final)
             time.sleep(0.02)
@@ -185,6 +206,7 @@ class CheckpointManager:
             return False
         self.drain()
         self._sealing, self._steps, self._newest_slot = {}, {}, None
+        self.replication.forget()
         del self.slots
         return True
 
@@ -205,18 +227,25 @@ class CheckpointManager:
     def _next_slot_is_ready(self) -> bool:
         """A cadence in time waits until a slot is pinned, so that training need not."""
         copying = {slot for copies in self._copying.values() for slot in copies.values()}
-        idle = set(range(len(self.slots.paths))) - {self._newest_slot, *self._sealing, *copying}
+        idle = set(range(len(self.slots.paths))) - {
+            self._newest_slot,
+            *self._sealing,
+            *copying,
+            *self.replication.slots,
+        }
         return self._snapshots.is_ready(min(idle)) if idle else self._snapshots.attached
 
     def _count(self, tally: list[float]) -> tuple[set[str], dict[str, set[int]]]:
         """The objections that any rank has made, and the slots that are held, by reason."""
         objections = {item for item, count in zip(_BALLOT, tally, strict=True) if count}
-        held = {hold: {slot for slot in range(SLOTS) if f"{hold} {slot}" in objections} for hold in _HOLDS}
+        held = {hold: {slot for slot in range(MOST_SLOTS) if f"{hold} {slot}" in objections} for hold in _HOLDS}
         for slot in [slot for slot in self._sealing if slot not in held["sealing"]]:
             self._newest_slot = slot
             del self._sealing[slot]
-        has_memory_tier = self._clocks["memory"].every != Every() and SLOTS - len(held["absent"]) > 1
+        has_memory_tier = self._clocks["memory"].every != Every() and MOST_SLOTS - len(held["absent"]) > 1
         held["newest"] = {self._newest_slot} if has_memory_tier and self._newest_slot is not None else set()
+        self.replication.count(objections, time.monotonic())
+        held["peer"] = self.replication.slots
         return objections, held
 
     def _skip(self, tier: str, step: int, held: dict[str, set[int]]) -> None:
@@ -229,15 +258,20 @@ class CheckpointManager:
             self._client.event("checkpoint_skipped", text, tier=tier, step=step)
 
     def _take(self, slot: int, tiers: list[str], progress: Progress, final: bool = False) -> None:
+        if "shared" in tiers:
+            self.before_shared_save(progress.step)
         self._client.send(messages.SlotTaken(slot))
         self._steps[slot] = progress.step
         snapshots = self._snapshots
         copied = snapshots.take(slot, self._state.state())
         lower = [tier for tier in tiers if tier != "memory"]
-        for tier in {"memory", *tiers}:
+        self._clocks["memory"].taken(progress.step, time.monotonic())
+        for tier in self._copying.keys() & tiers:
             self._clocks[tier].taken(progress.step, time.monotonic())
-        for tier in lower:
             self._copying[tier][progress.step] = slot
+        if "peer" in tiers:
+            self.replication.begin((self._start.attempt, progress.step), slot, time.monotonic())
+        keep = self.replication.kept.key if self.replication.kept else None
         if "shared" in tiers:
             self._last_shared = progress.step
         about = Manifest(
@@ -257,6 +291,6 @@ class CheckpointManager:
 
         def seal() -> None:
             part = replace(about, files=(snapshots.seal(slot, copied),))
-            self._client.send(messages.SlotSealed(slot, part.plain(), lower))
+            self._client.send(messages.SlotSealed(slot, part.plain(), lower, keep))
 
         self._sealing[slot] = self._sealer.submit(seal)

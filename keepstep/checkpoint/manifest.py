@@ -76,6 +76,11 @@ class Manifest:
         return dict(self.loop.get("best", {}))
 
     @property
+    def trusted_step(self) -> int:
+        """The last step that a replay has cleared of silent corruption. Without replays, this one."""
+        return int(self.loop.get("trusted", self.step))
+
+    @property
     def whole(self) -> bool:
         return len(self.files) == self.ranks
 

@@ -121,7 +121,8 @@ def _drop_replaced(path: Path, successor: Manifest) -> None:
 
 
 def prune(root: Path, run: str, keep: int, damaged: Set[Key]) -> None:
-    """Removes all but the newest `keep` checkpoints, the milestones, the final ones, the best, and any that is held.
+    """Removes all but the newest `keep` checkpoints, the milestones, the final ones, the best, the newest that a replay
+    has cleared, and any that is held.
 
     Skips folders with no valid manifest of this run. If any manifest is unavailable, raises OSError before deleting.
     """
@@ -129,13 +130,18 @@ def prune(root: Path, run: str, keep: int, damaged: Set[Key]) -> None:
     history = [(path, listing) for path, listing in current(stored) if listing.key not in damaged]
     kept = {path for path, _ in history[-keep:]} | {path for path, listing in history if listing.lasting}
     kept |= {path for path, listing in history if listing.step == history[-1][1].best.get("step")}
+    kept.update([path for path, listing in history if listing.step <= history[-1][1].trusted_step][-1:])
     for path, _, listing, _ in stored:
-        if not listing or path in kept or holds(path):
-            continue
-        if listing.lasting:
-            _set_aside(path, listing)
-        else:
-            remove(path)
+        if listing and path not in kept and not holds(path):
+            withdraw(path, listing)
+
+
+def withdraw(path: Path, listing: Manifest) -> None:
+    """Takes a checkpoint out of the run. One that was to be kept, or is in use, is only set aside."""
+    if listing.lasting or holds(path):
+        _set_aside(path, listing)
+    else:
+        remove(path)
 
 
 def hold(folder: Path) -> None:

@@ -118,13 +118,15 @@ class Channel:
 
     def receive_bytes(self, count: int) -> bytearray:
         data = bytearray(count)
-        rest = memoryview(data)
+        self.receive_into(memoryview(data))
+        return data
+
+    def receive_into(self, rest: memoryview) -> None:
         while rest:
             got = self._transfer(self.socket.recv_into, rest)
             if not got:
                 raise ConnectionError("the connection was closed")
             rest = rest[got:]
-        return data
 
     def __iter__(self) -> Iterator[JsonDict]:
         """Messages, until the connection ends."""

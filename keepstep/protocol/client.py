@@ -21,7 +21,7 @@ M = TypeVar("M", bound=Message)
 _MARK_SECONDS = 0.2  # between two reports of one phase, at least
 _AWAITED = (
     *(messages.Placement, messages.Start, messages.StoreAddress),
-    *(messages.CheckpointFiles, messages.SlotsGiven, messages.SaveResult),
+    *(messages.CheckpointFiles, messages.SlotsGiven, messages.SaveResult, messages.MismatchVerdict),
 )
 
 

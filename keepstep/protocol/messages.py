@@ -37,7 +37,12 @@ def decode(plain: JsonDict) -> Message | None:
         log.warning("Ignoring a message of an unknown kind: %s.", name)
         return None
     for each in fields(kind):  # type: ignore[arg-type]
-        if isinstance(plain[each.name], list) and each.type in (Address, Key, Key | None):  # JSON has no tuples
+        if isinstance(plain[each.name], list) and each.type in (
+            Address,
+            Address | None,
+            Key,
+            Key | None,
+        ):  # JSON has no tuples
             plain[each.name] = tuple(plain[each.name])
     return kind(**plain)
 
@@ -133,7 +138,27 @@ class GetBacklog(Request[BacklogEntries]):
     """Which rows and events may the last leader have left unwritten?"""
 
 
+class Running(Reply):
+    can_go_on: bool  # the workers of `attempt` are training, and have not been told to stop
+    answers: int  # how many results and verdicts the last leader has sent them
+    device: str
+
+
+class DescribeAttempt(Request[Running]):
+    """A new leader asks whether it can go on with the workers that the last has left."""
+
+
 # ---- Leader to agent
+
+
+class Adopt(Message):
+    """The new leader goes on with the running attempt. Send what it has missed."""
+
+    claim: int
+
+
+class ReplicateTo(Message):
+    holder: Address | None  # of the copier that keeps this node's snapshots from now on
 
 
 class Invitation(Message):
@@ -190,6 +215,9 @@ class StartTraining(Start):
     skipped: list[int]
     accepted: list[int]  # batches whose spike is trained through
     needs_gpus: bool = False  # the job has had them, so train.device=auto may not fall back on the CPU
+    replicated: Key | None = None  # the snapshot to keep in memory until a newer one is on its holders,
+    replicated_slot: int | None = None  # and where it is
+    disputed_step: int | None = None  # replay it, and report all checksums
 
 
 class StoreAddress(Message):
@@ -211,6 +239,12 @@ class SaveResult(Message):
     seconds: float
 
 
+class MismatchVerdict(Message):
+    """Answers `Mismatch`, if no node is to blame yet."""
+
+    go_on: bool  # or else save the state and stop, so that a spare can compute the same step
+
+
 class SaveAndStop(Message):
     """End the attempt at the next step boundary, with a checkpoint in shared storage."""
 
@@ -224,12 +258,15 @@ class CopyResult(Reply):
     tier: str
     error: str | None
     retryable: bool
+    seconds: float = 0  # for which a replica kept the network busy
 
 
 class CopyFiles(Request[CopyResult]):
     tier: str
-    attempt: int
+    attempt: int  # the number of the leader's claim, which names the staging folder
     files: list[JsonDict]  # each with its `part` of a manifest, and the `place` to read it from
+    holder: Address | None = None  # for the peer tier, with the key that it must keep
+    keep: Key | None = None
 
 
 class PruneLocal(Message):
@@ -242,6 +279,24 @@ class PruneLocal(Message):
 
 class CancelCopies(Message):
     attempt: int
+
+
+class ServeSlot(Message):
+    """Other nodes may read this snapshot."""
+
+    key: Key
+    rank: int
+    path: str
+
+
+class ReplicaHeld(Message):
+    part: JsonDict
+    path: str
+
+
+class ReplicaDropped(Message):
+    key: Key
+    rank: int
 
 
 class LogLine(Message):
@@ -257,9 +312,12 @@ class Join(Message):
 
     name: str
     index: int
-    replicas: Address  # where its copier serves the local tier
+    replicas: Address  # where its copier serves and takes replicas
     invitations: Address
     token: str = ""  # the same when the agent makes a lost connection again
+    rack: str = ""  # if the scheduler knows it
+    is_guest: bool = False  # it was started with --join, and not with the job
+    guest_job: str | None = None  # the scheduler's id of the job that a guest runs in
 
 
 class SignalReceived(Report):
@@ -355,6 +413,10 @@ class StepDone(Report):
     time: float
     metrics: JsonDict
     snapshot: int | None  # the newest step in the memory tier
+    replicated: int | None = None  # and in the peer tier
+
+    def row(self) -> JsonDict:
+        return {"step": self.step, "attempt": self.attempt, "time": self.time, **self.metrics}
 
 
 class StepTimes(Report):
@@ -373,6 +435,15 @@ class AnomalyFound(Report):
     spike: bool  # the loss was finite, but too high
     trials: list[list[int]]  # the ranks whose own values were bad: at first, and with the samples moved to other ranks
     batch: int = 0  # its number of samples
+
+
+class Mismatch(Report):
+    """Ranks that should have the same values do not. The workers wait for a `MismatchVerdict`, or to be killed."""
+
+    step: int
+    what: Literal["gradients", "weights"]
+    checksums: dict[str, list[tuple[list[int], int]]]  # for each piece of work: the ranks that did it, and their result
+    trusted_step: int  # no checkpoint up to this step is in doubt
 
 
 class Event(Report):
@@ -419,6 +490,7 @@ class SlotSealed(Message):
     slot: int
     part: JsonDict
     tiers: list[str]
+    keep: Key | None = None  # the last snapshot that is replicated on all nodes
 
 
 class Position(Message):
@@ -441,6 +513,7 @@ class Placement(Message):
     bind: str
     log: str  # a pipe for the worker's output
     scratch: str  # the local tier's folder
+    kernels: dict[str, str] = field(default_factory=dict)  # this node's copies of the compiled kernels, by name
 
 
 class SlotsGiven(Message):
@@ -492,6 +565,18 @@ class ReadReplica(Message):
     rank: int
     start: int
     count: int
+    in_memory: bool = False  # and not on the disk
+
+
+class OfferReplica(Message):
+    """Once it is accepted, the file's bytes follow, which are accepted in turn."""
+
+    part: JsonDict
+    keep: Key | None
+
+
+class ReplicaAccepted(Message):
+    pass
 
 
 class ReplicaData(Message):

@@ -37,6 +37,7 @@ class ResumableChannel:
         It may `attach` a new one. It raises ConnectionRefusedError if the peer is gone, or any OSError to be retried.
         """
         self.end_cause = ""
+        self.peer_has_died = False  # as opposed to being silent, or hanging up
         self._seconds, self._mend = seconds, mend
         self._sending = threading.Lock()
         self._unconfirmed: dict[int, JsonDict] = {}
@@ -87,6 +88,10 @@ class ResumableChannel:
         finally:
             self.hang_up()
 
+    def unconfirmed(self) -> list[messages.Message]:
+        """Once the channel has ended: the messages that the peer may not have had."""
+        return list(filter(None, (messages.decode(dict(plain)) for plain in self._unconfirmed.values())))
+
     def hang_up(self) -> None:
         self._is_closed, connection = True, self._connection
         if self._sending.acquire(timeout=_RETRY_SECONDS):  # else the peer does not read, and finds out by itself
@@ -117,6 +122,7 @@ class ResumableChannel:
             try:
                 self._mend(self, left)
             except ConnectionRefusedError:
+                self.peer_has_died = True
                 return False
             except OSError:  # the network may be back in time
                 pass

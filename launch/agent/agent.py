@@ -22,8 +22,11 @@ from launch.agent import checks, memory, telemetry
 from launch.agent.backlog import Backlog
 from launch.agent.copier_client import CopierClient
 from launch.agent.host import Node
+from launch.agent.kernels import KernelCopies
 from launch.agent.probe import StorageProbe
 from launch.agent.rank_logs import RankLogs
+from launch.agent.replicator import Replicator
+from launch.agent.running import RunningAttempt
 from launch.agent.tiers import NodeTiers
 from launch.agent.workers import Workers, environment
 from launch.records import agent_log
@@ -52,12 +55,17 @@ class Agent:
         self._tiers = NodeTiers(run, config, node, launch)
         self._replicas = node.listen()
         self._copier = CopierClient(run, self._tiers.scratch.path, self._replicas, config.node_timeout, self._watch)
+        self._replicator = Replicator(node.name, self._count)
+        may_compile = not config.script_name and config.train.compiles(config.train.device != "cpu")
+        self._kernels = KernelCopies(run.compiled, may_compile)
         self._logs = RankLogs(run.logs)
         self._probe = StorageProbe(run, config)
         self._gpus = checks.gpus_of(config, node)
         self.backlog = Backlog()
         self.leader_gave_way = False  # the last leader's node is alive, and will join the next
         self._start = messages.Start(attempt=0, ranks=0, first_rank=0)
+        self._claim = 0  # under which its files are copied: the attempt's number, or a later leader's
+        self._running: RunningAttempt | None = None
         self._slot_needs: dict[int, messages.NeedSlots] = {}  # by local rank
         self._halt: tuple[messages.Halt, float] | None = (
             None  # a request that waits for the workers to exit, since when
@@ -74,6 +82,7 @@ class Agent:
         node, address = self._node, connection.peer
         self.leader_gave_way, self._halt = False, None
         join = messages.Join(node.name, node.index, node.address_of(self._replicas), invitations, uuid.uuid4().hex)
+        join = replace(join, rack=node.rack, is_guest=node.is_guest, guest_job=node.guest_job)
 
         def connect_again(channel: ResumableChannel, seconds: float) -> None:
             another = Channel.connect(address, self._run.secret(), seconds)
@@ -95,9 +104,8 @@ class Agent:
                     log.info("The leader has ended the job on this node: %s.", message.state)
                     return message.state
                 if sender == "leader" and isinstance(message, messages.Disconnected):
-                    log.info("The leader is gone (%s). Killing the workers, and electing another.", leader.end_cause)
-                    leader.hang_up()
-                    self._stop_work()
+                    log.info("The leader is gone (%s). Electing another.", leader.end_cause)
+                    self._lose_leader()
                     return None
                 self._dispatch(sender, message)
             self._copier.replace_if_gone()
@@ -114,12 +122,25 @@ class Agent:
         if state:
             self._leader.hang_up()
 
+    def _lose_leader(self) -> None:
+        """Workers that are training go on, and the next leader adopts or kills them."""
+        leader, running = self._leader, self._running
+        leader.hang_up()
+        if running:
+            running.lose_leader(leader.unconfirmed())
+        # If this node is the one that is cut off, such a script would write its files beside its own replacement.
+        needs_no_network = self._config.script_name and self._start.ranks == self._count
+        may_be_replaced = needs_no_network and not (self.leader_gave_way or leader.peer_has_died)
+        if may_be_replaced or not (running and running.can_go_on):
+            self._stop_work()
+
     def _dispatch(self, sender: Sender, message: Message) -> None:
         if isinstance(sender, int):
             self._from_worker(sender, message)
         elif sender == "leader":
             self._from_leader(message)
         elif sender == "copier":
+            self._tiers.hear_copier(message)
             self._report_copies(self._copier.hear(message))
         elif sender == "forkserver":
             self._from_fork_server(message)
@@ -131,24 +152,34 @@ class Agent:
             self._report(message)
 
     def _from_leader(self, order: Message) -> None:
+        if self.leader_gave_way and isinstance(order, messages.Halt):  # that is for the next leader to decide
+            return
+        if self._running:
+            self._running.note_order(order)
         match order:
             case messages.Start():
-                if isinstance(order, messages.StartTraining):
-                    agent_log.set_attempt(order.attempt)
-                log.info("%s: forking %d workers, from rank %d.", type(order).__name__, self._count, order.first_rank)
-                self._start, self._slot_needs, self._oom_kills = order, {}, memory.oom_kills()
-                self._workers.fork(self._count)
+                self._start_work(order)
             case messages.Halt():
                 self._halt = order, clock.now()
                 self._stop_work()
+            case messages.DescribeAttempt():
+                running = self._running.describe() if self._running else messages.Running(False, 0, "")
+                self._report(replace(running, id=order.id))
+            case messages.Adopt():
+                self._adopt(order.claim)
+            case messages.ReplicateTo():
+                self._replicator.holder = order.holder
             case messages.ListHoldings():
+                for holding in self._tiers.slots.holdings():
+                    self._serve(holding)
                 self._report(messages.Holdings(self._tiers.holdings(), id=order.id))
             case messages.CopyFiles() | messages.PruneLocal():
                 self._report_copies(self._copier.tell(order))
             case messages.KeepEntry():
                 self.backlog.keep(order)
             case messages.GetBacklog():
-                self._report(messages.BacklogEntries(self.backlog.entries(), id=order.id))
+                rows = self._running.rows() if self._running else []
+                self._report(messages.BacklogEntries(self.backlog.entries() + rows, id=order.id))
             case messages.GivingWay():
                 self.leader_gave_way = True
             case messages.Diagnose():
@@ -163,7 +194,7 @@ class Agent:
                 self._workers.tell(order, order.rank - self._start.first_rank)
             case messages.SaveResult() if order.key[0] != self._start.attempt:  # those workers are gone
                 pass
-            case messages.SaveResult() | messages.StoreAddress() | messages.SaveAndStop():
+            case messages.SaveResult() | messages.StoreAddress() | messages.SaveAndStop() | messages.MismatchVerdict():
                 self._workers.tell(order)
             case _:
                 log.warning("An agent does not expect %s from the leader.", order)
@@ -176,7 +207,10 @@ class Agent:
             case messages.Ready():
                 gpu, cores = node.first_gpu(self._count) + local_rank, node.threads(self._count)
                 paths = self._logs.pipe(rank), str(self._tiers.scratch.path)
-                self._workers.tell(messages.Placement(rank, gpu, cores, node.host, node.bind, *paths), local_rank)
+                self._workers.tell(
+                    messages.Placement(rank, gpu, cores, node.host, node.bind, *paths, self._kernels.paths()),
+                    local_rank,
+                )
                 self._workers.tell(self._start, local_rank)
             case messages.WorkerWait():
                 self._probe.hear(message.pid, message.problem)
@@ -189,9 +223,7 @@ class Agent:
             case messages.SlotTaken():
                 self._tiers.slots.clear(local_rank, message.slot)
             case messages.SlotSealed():
-                holding = self._tiers.slots.fill(local_rank, message.slot, message.part)
-                if message.tiers:
-                    self._report(messages.SnapshotReady(message.tiers, holding["part"], holding["place"]))
+                self._pass_on(self._tiers.slots.fill(local_rank, message.slot, message.part), message)
             case messages.Report():
                 self._report(replace(message, rank=rank))
             case _:
@@ -207,6 +239,40 @@ class Agent:
         elif isinstance(message, messages.Forked) and len(self._workers.pids) == self._count:
             pids = [self._workers.pids[i] for i in range(self._count)]
             self._report(messages.WorkersForked(pids, rank=self._start.first_rank))
+
+    def _start_work(self, start: messages.Start) -> None:
+        self._running = None
+        if isinstance(start, messages.StartTraining):
+            agent_log.set_attempt(start.attempt)
+            is_script = bool(self._config.script_name)
+            self._running = RunningAttempt(start, self._count, is_script, self._config.node_timeout)
+        log.info("%s: forking %d workers, from rank %d.", type(start).__name__, self._count, start.first_rank)
+        self._start, self._claim = start, start.attempt
+        self._slot_needs, self._oom_kills = {}, memory.oom_kills()
+        self._replicator.reset()
+        self._workers.fork(self._count)
+
+    def _adopt(self, claim: int) -> None:
+        assert self._running
+        log.info("The workers go on under the new leader, whose claim is %d.", claim)
+        self._report_copies(self._copier.tell(messages.CancelCopies(claim - 1)))
+        self._claim = claim
+        for report in self._running.adopted():
+            self._leader.try_post(report)
+
+    def _pass_on(self, holding: JsonDict, sealed: messages.SlotSealed) -> None:
+        """Starts the copies of a snapshot to the tiers that it is due in."""
+        if "peer" in sealed.tiers and (order := self._replicator.add(holding, sealed.keep, self._claim)):
+            self._report_copies(self._copier.tell(order))
+        if "shared" in sealed.tiers:  # another node writes it if this one cannot
+            self._serve(holding)
+        if tiers := [tier for tier in sealed.tiers if tier != "peer"]:
+            self._report(messages.SnapshotReady(tiers, holding["part"], holding["place"]))
+
+    def _serve(self, holding: JsonDict) -> None:
+        part, path = holding["part"], holding["place"]["path"]
+        order = messages.ServeSlot((part["attempt"], part["step"]), part["files"][0]["rank"], path)
+        self._report_copies(self._copier.tell(order))
 
     def _give_slots(self, needs: list[messages.NeedSlots]) -> None:
         assert isinstance(self._start, messages.StartTraining)
@@ -225,8 +291,10 @@ class Agent:
         self._report(messages.MemoryHeadroom(spare))
 
     def _stop_work(self) -> None:
+        if self._running:
+            self._running.note_order(messages.Halt())
         self._workers.halt()
-        self._report_copies(self._copier.tell(messages.CancelCopies(self._start.attempt)))
+        self._report_copies(self._copier.tell(messages.CancelCopies(self._claim)))
 
     def _answer_halt(self) -> None:
         """A worker that hangs on storage cannot die until that answers, which is no fault of this node."""
@@ -260,10 +328,18 @@ class Agent:
         for result in results:
             if result.error and result.tier == "shared":
                 self._probe.doubt_writes()
-            self._report(result)
+            if not self._replicator.has_ordered(result):
+                self._report(result)
+            for news in self._replicator.hear(result):
+                if isinstance(news, messages.SaveResult):
+                    self._workers.tell(news)
+                else:
+                    self._report(news)
 
     def _report(self, report: messages.Report) -> None:
-        self._leader.try_post(replace(report, attempt=self._start.attempt))
+        report = replace(report, attempt=self._start.attempt)
+        if not self._running or self._running.note_report(report):
+            self._leader.try_post(report)
 
     # The rest runs on other threads.
 

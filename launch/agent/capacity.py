@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from keepstep.checkpoint.cadence import PEER_BUFFERS
 from keepstep.utils.units import show_size, size
 from trainer.config import Checkpoint
 
@@ -24,7 +25,7 @@ class Capacity:
     shortfalls: dict[str, str]  # what a tier needs and lacks
 
 
-def fit(config: Checkpoint, snapshot: int, copies: int, spare: int, disk: Disk) -> Capacity:
+def fit(config: Checkpoint, snapshot: int, copies: int, spare: int, disk: Disk, has_peer: bool = False) -> Capacity:
     """`snapshot` is the bytes of this node's ranks; a local save holds `copies` times that, replicas included."""
     wanted = {"memory": config.memory.every != "never", "local": config.local.every != "never", "shared": True}
     slots_wanted = 1 + (2 if wanted["memory"] else 0) + (1 if wanted["local"] else 0)
@@ -53,4 +54,15 @@ def fit(config: Checkpoint, snapshot: int, copies: int, spare: int, disk: Disk) 
             f"The local tier needs {show_size(need)} of disk, and {disk.problem or f'{show_size(free)} is free'}. "
             f"It is off. Point checkpoint.local.dir at {better}."
         )
-    return Capacity(slots, [tier for tier in wanted if wanted[tier] and fits[tier]], shortfalls)
+    tiers = [tier for tier in wanted if wanted[tier] and fits[tier]]
+    if has_peer and config.replicates:  # it gets what the other tiers leave
+        with_peer = (slots_wanted + 1 + PEER_BUFFERS) * snapshot
+        if "local" in tiers and disk.in_memory:
+            budget = min(budget, spare - need)
+        if with_peer <= budget:
+            return Capacity(slots + 1, [*tiers, "peer"], shortfalls)
+        shortfalls["peer"] = (
+            f"With the peer tier, snapshots need {show_size(with_peer)} of host memory, and there is "
+            f"{show_size(budget)} to spare. It is off. Raise launcher.mem or checkpoint.memory.limit."
+        )
+    return Capacity(slots, tiers, shortfalls)

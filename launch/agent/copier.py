@@ -1,4 +1,4 @@
-"""Copies snapshots to the lower tiers, and serves this node's local tier to its peers.
+"""Copies snapshots to the lower tiers, holds another node's replicas, and serves this node's files to its peers.
 
 It is a process of its own, so that neither slow storage nor a replica ever holds up a worker or the agent.
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from keepstep import faults
 from keepstep.checkpoint import copies, local, manifest, shared
+from keepstep.checkpoint.manifest import Key
 from keepstep.checkpoint.reader import Reader, copy_to
 from keepstep.errors import CorruptCheckpointError
 from keepstep.protocol import channel, messages
@@ -22,6 +23,7 @@ from keepstep.run import storage
 from keepstep.run.files import JsonDict
 from keepstep.utils import clock
 from launch import processes
+from launch.agent import replicas
 from launch.records import agent_log
 from trainer.folder import RunFolder
 
@@ -57,15 +59,16 @@ class Copier:
     def __init__(self, agent: Channel, run: RunFolder, scratch: Path, node_timeout: float) -> None:
         self._agent, self._run, self._scratch, self._secret = agent, run, scratch, run.secret()
         self._node_timeout = node_timeout
-        self._queues = {tier: ThreadPoolExecutor(1) for tier in ("local", "shared")}  # neither stalls the other
+        self._queues = {tier: ThreadPoolExecutor(1) for tier in ("peer", "local", "shared")}  # none stalls another
         self._progress_at = dict.fromkeys(self._queues, 0.0)
         self._stalls = dict.fromkeys(self._queues, 0)
-        self._stalled: dict[str, set[Future[None]]] = {tier: set() for tier in self._queues}
+        self._stalled: dict[str, set[Future[float]]] = {tier: set() for tier in self._queues}
         self._ended = 0  # the last attempt that has ended
+        self._replicas = replicas.Replicas(agent.try_post)
+        self._slots: dict[str, tuple[Key, int]] = {}  # by path: the key and the rank
 
     def serve(self, listener: int) -> None:
-        answer = partial(copies.answer_peer, path_of=partial(local.path_of, self._scratch))
-        channel.serve(socket.socket(fileno=listener), self._secret, answer)
+        channel.serve(socket.socket(fileno=listener), self._secret, self._answer_peer)
         self._agent.keep_alive(SILENT_TIMEOUTS * self._node_timeout)
         for order in self._agent.read_all():
             match order:
@@ -73,16 +76,34 @@ class Copier:
                     self._ended = max(self._ended, order.attempt)
                 case messages.CopyFiles():
                     self._queues[order.tier].submit(self._copy_all, order)
+                case messages.ServeSlot():
+                    self._slots[order.path] = order.key, order.rank
                 case messages.PruneLocal():
                     self._queues["local"].submit(self._prune, order)
                 case _:
                     log.warning("The copier does not expect %s.", order)
         os._exit(0)
 
+    def _answer_peer(self, peer: Channel) -> None:
+        for request in peer.read_all():
+            if isinstance(request, messages.OfferReplica):
+                peer.socket.settimeout(SILENT_TIMEOUTS * self._node_timeout)
+                self._replicas.receive(peer, request)
+                return
+            assert isinstance(request, messages.ReadReplica)
+            path_of = self._path_in_memory if request.in_memory else partial(local.path_of, self._scratch)
+            copies.answer_read(peer, request, path_of)
+
+    def _path_in_memory(self, key: Key, rank: int) -> Path:
+        slots = (path for path, held in self._slots.copy().items() if held == (key, rank))
+        if path := next(slots, None) or self._replicas.path_of(key, rank):
+            return Path(path)
+        raise FileNotFoundError(errno.ENOENT, "it is no longer in memory")
+
     def _copy_all(self, order: messages.CopyFiles) -> None:
-        error, retryable = None, False
+        error, retryable, seconds = None, False, 0.0
         try:
-            self._copy_in_time(order.tier, order.attempt, order.files)
+            seconds = self._copy_in_time(order)
         except OSError as failure:
             error, retryable = storage.reason(failure), failure.errno in storage.OUTAGE_ERRNOS
         except CorruptCheckpointError as failure:
@@ -92,17 +113,18 @@ class Copier:
             error = repr(bug)
         if error:
             log.info("Step %d was not copied to the %s tier: %s.", order.files[0]["part"]["step"], order.tier, error)
-        self._agent.try_post(messages.CopyResult(order.tier, error, retryable, id=order.id))
+        self._agent.try_post(messages.CopyResult(order.tier, error, retryable, seconds, id=order.id))
 
-    def _copy_in_time(self, tier: str, attempt: int, items: list[JsonDict]) -> None:
+    def _copy_in_time(self, order: messages.CopyFiles) -> float:
         """Raises TimeoutError if the copies stall. Their threads cannot be ended, but `copy_to` makes them harmless."""
+        tier, attempt, items = order.tier, order.attempt, order.files
         self._stalled[tier] = {copy for copy in self._stalled[tier] if not copy.done()}
         if len(self._stalled[tier]) >= _MOST_STALLED:
             raise TimeoutError(errno.ETIMEDOUT, "earlier copies still hang")
         seconds = _STALL_TIMEOUTS * self._node_timeout * 2 ** min(self._stalls[tier], _MOST_DOUBLINGS)
         self._progress_at[tier] = clock.now()
         pool = ThreadPoolExecutor(len(items))
-        started = [pool.submit(self._copy, tier, attempt, item) for item in items]
+        started = [pool.submit(self._copy, order, item) for item in items]
         pool.shutdown(wait=False)
         while running := wait(started, 0.5).not_done:
             if attempt <= self._ended:
@@ -112,18 +134,21 @@ class Copier:
                 self._stalled[tier] |= running
                 self._stalls[tier] += 1
                 raise TimeoutError(errno.ETIMEDOUT, f"the copy made no progress for {seconds:.0f} s")
-        for copy in started:
-            copy.result()
+        return max(copy.result() for copy in started)
 
-    def _copy(self, tier: str, attempt: int, item: JsonDict) -> None:
-        part = manifest.from_plain(item["part"])
+    def _copy(self, order: messages.CopyFiles, item: JsonDict) -> float:
+        """Returns the seconds for which a replica has kept the network busy."""
+        tier, attempt, part = order.tier, order.attempt, manifest.from_plain(item["part"])
         (file,) = part.files
-        faults.point("copy", tier=tier, part=part)
 
         def wanted() -> bool:
             self._progress_at[tier] = clock.now()
             return attempt > self._ended
 
+        if tier == "peer":
+            offer = messages.OfferReplica(item["part"], order.keep)
+            return replicas.send(self._connect(order.holder), offer, item["place"]["path"], wanted)
+        faults.point("copy", tier=tier, part=part)
         if tier == "local":
             folder = local.folder(self._scratch, part.key)
             folder.mkdir(parents=True, exist_ok=True)
@@ -135,6 +160,14 @@ class Copier:
         copy_to(Reader(file, [copies.find(item["place"], self._secret)]), folder / file.name, wanted)
         if tier == "local":
             local.commit(self._scratch, part)
+        return 0
+
+    def _connect(self, holder: channel.Address | None) -> Channel:
+        if not holder:
+            raise ConnectionError("there is no other node")
+        peer = Channel.connect(holder, self._secret, self._node_timeout)
+        peer.socket.settimeout(SILENT_TIMEOUTS * self._node_timeout)
+        return peer
 
     def _prune(self, order: messages.PruneLocal) -> None:
         prune = partial(local.prune, self._scratch, lambda key: order.first <= key <= order.last and key != order.keep)

@@ -47,6 +47,8 @@ class CopierClient:
             case messages.CopyResult():
                 self._waiting.discard(message.id)
                 return [message]
+            case messages.ReplicaHeld() | messages.ReplicaDropped():  # these are for `NodeTiers`
+                pass
             case messages.LogLine():
                 log.log(message.level, "Copier: %s", message.text)
             case messages.Disconnected():

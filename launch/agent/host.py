@@ -21,6 +21,9 @@ class Node:
     interface: str | None
     neighbours: int  # agents that share this machine, itself included, but not the spares
     local: bool = False
+    rack: str = ""  # if the scheduler knows it
+    is_guest: bool = False  # it has joined a running job,
+    guest_job: str | None = None  # perhaps from a job of its own
 
     @classmethod
     def of(cls, config: Config, name: str, index: int) -> "Node":

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from launch.agent.election import Election, Winner
 from launch.agent.host import Node, unresolved
 from launch.leader.leader import Leader
 from launch.leader.term import Term
-from launch.records import agent_errors, agent_log, jobs
+from launch.records import agent_errors, agent_log, claims, jobs
 from launch.schedulers import liveness
 from launch.schedulers.base import Allocation
 from trainer.config import Config
@@ -34,34 +35,68 @@ _MOST_LEADER_ERRORS = 3  # times that this node's leader may give way after an e
 
 def main(run: RunFolder, job: int | None, job_id: str | None, name: str | None, index: int | None) -> int:
     allocation, waiter = schedulers.detect(), storage.Waiter()
-    config = waiter.retry("reading the config", run.config, storage.MISTAKES)
-    waiter.retry("reading the run's id and secret", lambda: (run.id, run.secret()), storage.MISTAKES)
+    config = _read_config(run, waiter)
     name = name or allocation.node_name or socket.gethostname()
     job = job or waiter.retry("recording the job", partial(_own_job, run, job_id, allocation), storage.MISTAKES)
     list_jobs = partial(run.while_mounted, partial(jobs.numbers, run))
     if job != waiter.retry("listing the jobs", list_jobs, storage.MISTAKES)[-1]:
         raise UserError(f"A newer job has taken over {run.path}. This one has nothing to do.")
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a leader has a socket for each node
     round_ = job_id or allocation.round
-    agent_log.start(run, name)
-    log.info(
-        "The agent of job %d, round %s, starts as process %d on %s.", job, round_, os.getpid(), socket.gethostname()
-    )
+    _begin(run, name, job, round_)
     try:
         node = Node.of(config, name, allocation.node_index if index is None else index)
-        state = _serve_leaders(run, config, node, job, round_)
+        state = serve_leaders(run, config, replace(node, rack=allocation.rack), job, round_)
     except UserError as error:
         agent_errors.write(run, job, round_, name, str(error))
         raise
     return int(state in ("failed", "outvoted"))
 
 
-def _serve_leaders(run: RunFolder, config: Config, node: Node, job: int, round_: str) -> str:
+def join(run: RunFolder, wanted: int | None, name: str | None, index: int | None) -> int:
+    """`keepstep agent --join`. With `wanted`, it joins only the job of that number."""
+    own, waiter = schedulers.detect(), storage.Waiter()
+    config = _read_config(run, waiter)
+    job, claim = waiter.retry("finding the job", partial(_live_job, run, wanted), storage.MISTAKES)
+    schedulers.get(job.kind).enter(job, claim.round)
+    name = name or own.node_name or socket.gethostname()
+    if name in claim.known.roster:
+        raise UserError(f"The job has a node called {name} already. Give this one another, with --name.")
+    _begin(run, name, job.number, claim.round)
+    node = Node.of(config, name, len(claim.known.roster) if index is None else index)
+    node = replace(node, rack=own.rack, is_guest=True, guest_job=own.id)
+    state = serve_leaders(run, config, node, job.number, claim.round, claim.term)
+    print(f"{name} has left the job: {state}. `keepstep logs {run.for_shell()}` has the events.")
+    return int(state in ("failed", "outvoted"))
+
+
+def _live_job(run: RunFolder, wanted: int | None) -> tuple[jobs.Job, claims.Claim]:
+    job, claim = jobs.latest(run), next(claims.newest_first(run), claims.Claim())
+    has_ended = files.read_json(run.state).get("state") in (*jobs.ENDED, "queued")
+    if job and claim.job == job.number == (wanted or job.number) and not has_ended and liveness.is_live(run, job):
+        return job, claim
+    raise UserError(f"{run.path} has no job to join: it has ended, or has not begun to train. See `keepstep status`.")
+
+
+def _read_config(run: RunFolder, waiter: storage.Waiter) -> Config:
+    config = waiter.retry("reading the config", run.config, storage.MISTAKES)
+    waiter.retry("reading the run's id and secret", lambda: (run.id, run.secret()), storage.MISTAKES)
+    return config
+
+
+def _begin(run: RunFolder, name: str, job: int, round_: str) -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a leader has a socket for each node
+    agent_log.start(run, name)
+    log.info(
+        "The agent of job %d, round %s, starts as process %d on %s.", job, round_, os.getpid(), socket.gethostname()
+    )
+
+
+def serve_leaders(run: RunFolder, config: Config, node: Node, job: int, round_: str, first_term: int = 1) -> str:
     """Returns how the job ended. Leaders serve in numbered terms, and an agent that loses one goes on to the next."""
     agent = Agent(run, config, node, f"{job}.{round_}")
     election = Election(run, config, node, job, round_, agent.backlog)
-    state, last_leader, term = None, None, 0
+    state, last_leader, term = None, None, first_term - 1
     led: dict[Leader, threading.Thread] = {}
     try:
         while not state:

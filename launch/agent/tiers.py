@@ -1,9 +1,10 @@
-"""The two checkpoint tiers that live on a node: snapshot slots in its memory, and a folder on its disk."""
+"""The checkpoint tiers that live on a node: its snapshots, another node's replicas, and a folder on its disk."""
 
 import logging
 from collections.abc import Iterable
 
 from keepstep.protocol import messages
+from keepstep.protocol.messages import Key
 from keepstep.run.files import JsonDict
 from launch.agent import capacity, memory
 from launch.agent.host import Node
@@ -20,6 +21,8 @@ class NodeTiers:
         self._run, self._config, self._node = run, config.checkpoint, node
         self._capacity = capacity.Capacity(0, [], {})
         self._disk = capacity.Disk()
+        self._has_peer = config.launcher.nodes + config.launcher.spares > 1
+        self._replicas: dict[tuple[Key, int], JsonDict] = {}  # that the copier holds, by key and rank
         self.slots = Slots()
         self.scratch = Scratch(self._config.local.dir, node.name, run, launch)
         if self._config.local.every != "never":
@@ -27,7 +30,17 @@ class NodeTiers:
 
     def holdings(self) -> list[JsonDict]:
         snapshots = self.slots.holdings() if "memory" in self._capacity.tiers else []
-        return snapshots + self.scratch.holdings()
+        return [*snapshots, *self._replicas.values(), *self.scratch.holdings()]
+
+    def hear_copier(self, message: messages.Message) -> None:
+        match message:
+            case messages.ReplicaHeld(part=part):
+                holding = {"part": part, "place": {"tier": "peer", "path": message.path}}
+                self._replicas[(part["attempt"], part["step"]), part["files"][0]["rank"]] = holding
+            case messages.ReplicaDropped():
+                del self._replicas[message.key, message.rank]
+            case messages.Disconnected():
+                self._replicas = {}
 
     def prepare(self, sizes: list[int], nodes: int, worker_pids: Iterable[int]) -> list[messages.Event]:
         """Allocates slots for snapshots of these sizes, unless it has them. Returns what the user should be told."""
@@ -36,7 +49,7 @@ class NodeTiers:
         self.slots.release()
         self._disk = self.scratch.disk().shared_by(self._node.neighbours)
         spare = memory.spare(worker_pids) // self._node.neighbours
-        self._capacity = capacity.fit(self._config, sum(sizes), _copies(nodes), spare, self._disk)
+        self._capacity = capacity.fit(self._config, sum(sizes), _copies(nodes), spare, self._disk, self._has_peer)
         log.info(
             "For snapshots of %d bytes, with %d of memory spare and %s: %s.",
             sum(sizes),

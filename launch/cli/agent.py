@@ -8,6 +8,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from contextlib import suppress
 from pathlib import Path
 
+from keepstep.errors import UserError
 from keepstep.run import storage
 from launch import processes, schedulers
 from launch.agent import main as agent
@@ -15,7 +16,7 @@ from launch.records import agent_log, code
 from launch.schedulers.base import STORAGE_EXIT_CODE
 from trainer.folder import RunFolder
 
-EXAMPLES = ["runs/demo", "runs/demo --job-id first-try --index 0"]
+EXAMPLES = ["runs/demo", "runs/demo --job-id first-try --index 0", "runs/demo --join"]
 
 
 def command(parser: ArgumentParser, argv: list[str]) -> int:
@@ -24,17 +25,24 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--job-id", type=_word, help="outside SLURM: a new name for the job, the same on all nodes")
     parser.add_argument("--name", type=_word, help="this node's name; default: the host name")
     parser.add_argument("--index", type=int, help="orders the nodes' ranks; default: SLURM's order, then by name")
+    parser.add_argument("--join", action="store_true", help="join the run's live job, as a spare")
     parser.add_argument("--job", type=int, help=SUPPRESS)  # the job's number in the run folder
     parser.add_argument("--after", type=int, help=SUPPRESS)  # the exit code of the job's agents, which have ended
     args = parser.parse_args(argv)
+    if args.join and args.job_id:
+        parser.error("--join finds the live job by itself. Leave out --job-id.")
     if args.after is not None:  # the last process of a job, which has nothing to save
         for number in (signal.SIGTERM, *processes.WARNING_SIGNALS):
             signal.signal(number, signal.SIG_IGN)
     allocation, waiter = schedulers.detect(), storage.Waiter()
     run = waiter.retry("opening the run folder", lambda: RunFolder.open(args.run), storage.MISTAKES)
     try:
+        if args.join:
+            _require_joining(run)
         if not code.is_running_from(run):
             os.execv(sys.executable, processes.command(run, *sys.argv[1:]))
+        if args.join:  # its end is not the run's, so nothing is handed on after it
+            return agent.join(run, args.job, args.name, args.index) if args.after is None else int(args.after)
         job = args.job
         if job and not args.job_id:
             job = waiter.retry("finding the job", lambda: allocation.job_number(run, args.job), storage.MISTAKES)
@@ -48,6 +56,12 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
         with suppress(OSError):  # stderr may be a file on the storage that is unavailable
             print(f"keepstep: {error}", file=sys.stderr)
         return STORAGE_EXIT_CODE
+
+
+def _require_joining(run: RunFolder) -> None:
+    if not storage.exists(run.code / "launch/leader/roster.py"):
+        remedy = f"Stop it, then: keepstep resume {run.for_shell()} --update-code"
+        raise UserError(f"The run's frozen code is too old for --join. {remedy}")
 
 
 def _word(text: str) -> str:

@@ -8,7 +8,7 @@ from keepstep.errors import UserError
 from keepstep.run import journal, storage
 from launch.config import budget, identity
 from launch.records import checkpoints, claims, rewinds
-from trainer.config import ORDER_KEYS, Config, Rewind, length
+from trainer.config import ORDER_KEYS, Config, PeerTier, Rewind, length
 from trainer.config.length import Point
 from trainer.data import order
 from trainer.data.order import Order, Position
@@ -73,6 +73,7 @@ def forget_named_data(config: Config, named: Collection[str]) -> Config:
 def refuse_if_code_is_old(run: RunFolder, frozen: Config, config: Config, goes_back: bool = False) -> None:
     """The code of release 0.1.0 ignores the keys that it does not know, and keeps no position for each source."""
     _refuse_new_model_keys(run, config)
+    _refuse_new_recovery_keys(run, config)
     if not _has_old_code(run):
         return
     needs = {
@@ -102,6 +103,14 @@ def _refuse_new_model_keys(run: RunFolder, config: Config) -> None:
     if storage.exists(run.code / "trainer") and not storage.exists(run.code / "trainer/optim/groups.py"):
         needs = {"loss.z_weight": config.loss.z_weight, "optim.groups": config.optim.groups}
         _refuse_if_used(run, needs | {"parallel.cp": config.parallel.cp > 1})
+
+
+def _refuse_new_recovery_keys(run: RunFolder, config: Config) -> None:
+    """Older code makes no replays and no replicas in memory, so it can obey only their being off."""
+    if storage.exists(run.code / "trainer") and not storage.exists(run.code / "trainer/corruption.py"):
+        peer = config.checkpoint.peer
+        needs = {"checkpoint.peer": peer != PeerTier() and peer.every != "never"}
+        _refuse_if_used(run, {**needs, "recovery.replay_share": config.recovery.replay_share})
 
 
 def _refuse_if_used(run: RunFolder, needs: Mapping[str, object]) -> None:

@@ -141,7 +141,18 @@ def _training(config: Config) -> Iterator[Rule]:
 def _launcher(config: Config) -> Iterator[Rule]:
     launcher = config.launcher
     submits, cluster = launcher.kind == "slurm", launcher.kind != "local"
-    in_script = ("account", "qos", "cpus_per_node", "mem", "mail_user", "mail_type", "setup", "sbatch", "srun")
+    in_script = (
+        "account",
+        "qos",
+        "cpus_per_node",
+        "mem",
+        "mail_user",
+        "mail_type",
+        "setup",
+        "sbatch",
+        "srun",
+        "replenish",
+    )
     yield Rule("launcher", in_script, "launcher=slurm", submits)
     # Under launcher=manual these still describe the user's own job.
     about_job = ("interface", "partition", "constraint", "time", "lead_time", "python")
@@ -150,6 +161,12 @@ def _launcher(config: Config) -> Iterator[Rule]:
     on_those_gpus = config.train.device != "cpu" and launcher.gpus == config.resolved.procs_per_node
     yield Rule("launcher", ("gpus_per_node",), needs, cluster or on_those_gpus)
     yield Rule("checkpoint", ("on_commit_timeout",), "checkpoint.on_commit", bool(config.checkpoint.on_commit))
+    peer, has_peer = config.checkpoint.peer, launcher.nodes + launcher.spares > 1
+    if peer.every != "never":
+        yield Rule("checkpoint.peer", ("every", "network_share"), "a second node or a spare", has_peer)
+        needs = "a checkpoint.memory.every other than never"
+        yield Rule("checkpoint.peer", ("every", "network_share"), needs, config.checkpoint.replicates)
+    yield Rule("checkpoint.peer", ("network_share",), "checkpoint.peer.every=auto", peer.every == "auto")
     yield Rule("launcher", ("min_nodes",), "a higher launcher.nodes", launcher.min_nodes != launcher.nodes)
     for option in launcher.sbatch:
         if key := _SBATCH_KEYS.get(option.replace("_", "-")):
@@ -163,6 +180,11 @@ def _supervision(config: Config) -> Iterator[Rule]:
     reached = (shared.keep_every or 0) <= config.steps
     yield Rule("checkpoint.shared", ("keep_every",), f"a run of {shared.keep_every} steps or more", reached)
     yield Rule("recovery", ("slow_factor", "slow_after"), "launcher.nodes above 1", config.launcher.nodes > 1)
+    if config.recovery.replay_share:
+        on_gpus = config.train.device == "cuda" or (config.train.device == "auto" and config.launcher.gpus > 0)
+        yield Rule("recovery", ("replay_share",), "train.deterministic=true", config.train.deterministic or not on_gpus)
+        interval = config.recovery.replay_interval(is_deterministic=True) or 0
+        yield Rule("recovery", ("replay_share",), f"a run of {interval} steps or more", interval <= config.steps)
     yield Rule("recovery", ("skip_spikes",), "recovery.spike above 0", config.recovery.spike > 0)
     yield Rule("monitor", ("profile_steps",), "monitor.profile_ranks", bool(monitor.profile_ranks))
     if monitor.profile_ranks:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import psutil
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 STEPS = 32
 EVERY = 3  # steps between saves to the lower tiers
 FAULTS = {5: "killed worker", 11: "damaged checkpoint", 17: "preemption signal", 23: "lost node", 29: "frozen worker"}
+FLIPPED_BIT, FLIP_STEP = "flipped bit", 14  # only for the built-in trainer, on three nodes or more
+REPLAY_SHARE = 0.25
 
 
 def record(run: Path, step: int) -> Path:
@@ -28,14 +30,41 @@ def record(run: Path, step: int) -> Path:
     return run / f"fault-{step}.json"
 
 
-def schedule(steps: int) -> dict[int, str]:
+def schedule(steps: int, flips: bool = False) -> dict[int, str]:
     """The faults by step, for a script that may have fewer than `STEPS`."""
-    return {round(step * steps / STEPS): fault for step, fault in FAULTS.items()}
+    due = FAULTS | {FLIP_STEP: FLIPPED_BIT} if flips else FAULTS
+    return {round(step * steps / STEPS): due[step] for step in sorted(due)}
 
 
-def plant(single_node: bool, steps: int = STEPS) -> None:
+def plant(single_node: bool, steps: int = STEPS, flips: bool = False) -> None:
     """Called by the module that the drill adds to its run's code. It works for any loop that uses a session."""
-    faults.at("step_end")(partial(_strike_if_due, single_node, schedule(steps)))
+    faults.at("step_end")(partial(_strike_if_due, single_node, schedule(steps, flips)))
+    if flips:
+        faults.at("step_begin")(_WrongNumbers().begin_step)
+
+
+class _WrongNumbers:
+    """Once that fault has struck, its rank computes wrong numbers for as long as its agent lives."""
+
+    def __init__(self) -> None:
+        self._has_begun = False
+
+    def begin_step(self, session: "Session") -> None:
+        struck = files.read_json(record(session.worker.run.path, FLIP_STEP))
+        is_last_worker = (session.world.rank + 1) % (session.world.size // session.worker.start.nodes) == 0
+        if not self._has_begun and is_last_worker and struck.get("agent") == _agent_id():
+            from launch.drill.flip import flip_low_bits
+
+            self._has_begun = True
+            cast(Any, session.state).model.blocks[-1].register_forward_hook(flip_low_bits)
+
+
+def _agent() -> psutil.Process:
+    return psutil.Process(psutil.Process(os.getppid()).ppid())
+
+
+def _agent_id() -> str:
+    return f"{os.uname().nodename} {_agent().pid}"
 
 
 def _strike_if_due(single_node: bool, due: dict[int, str], session: "Session") -> None:
@@ -43,8 +72,11 @@ def _strike_if_due(single_node: bool, due: dict[int, str], session: "Session") -
     if step not in due or record(worker.run.path, step).exists() or worker.world.rank < worker.world.size - 1:
         return
     _await(session, lambda: not session.checkpoints.poll_copies())  # since the faults are only seconds apart
-    files.create(record(worker.run.path, step), json.dumps({"time": time.time(), "attempt": worker.start.attempt}))
-    agent = psutil.Process(psutil.Process(os.getppid()).ppid())
+    struck = {"time": time.time(), "attempt": worker.start.attempt, "agent": _agent_id()}
+    files.create(record(worker.run.path, step), json.dumps(struck))
+    agent = _agent()
+    if due[step] == FLIPPED_BIT:
+        return
     if due[step] == "preemption signal":
         agent.send_signal(signal.SIGUSR2)
         _await(session, lambda: worker.client.stop_requested)  # or short steps would run on into the next fault

@@ -61,12 +61,16 @@ def _drill(home: Path, config: Config, report_file: Path | None) -> None:
     undisturbed = _train_undisturbed(home / "undisturbed", config)
     steps = script.steps_of(undisturbed) if config.script_name else faults.STEPS
     single_node = config.launcher.nodes + config.launcher.spares == 1
-    planting = f"from launch.drill import faults\nfaults.plant({single_node}, {steps})\n"
+    flips = not config.script_name and _has_third_node(config) and config.recovery.replay_share != 0
+    schedule = faults.schedule(steps, flips)
+    planting = f"from launch.drill import faults\nfaults.plant({single_node}, {steps}, {flips})\n"
     faulty = _prepare(home / "faults", config, steps, planting)
-    print(f"Training them again under {len(faults.FAULTS)} faults ...", file=sys.stderr)
+    print(f"Training them again under {len(schedule)} faults ...", file=sys.stderr)
     about = trial.run_to_end(faulty)
-    rows = [_outcome(faulty, step, fault) for step, fault in faults.schedule(steps).items()]
+    rows = [_outcome(faulty, step, fault) for step, fault in schedule.items()]
     print(format.table([("fault", "detected", "training again", "steps lost", "result"), *rows]))
+    if not flips and not config.script_name:
+        print("No bit was flipped. That needs replays, and three nodes (one may be a spare) with other samples each.")
     if about["state"] != "finished":
         same, conclusion = False, str(about["cause"])
     elif _last_checkpoint(undisturbed).ranks != _last_checkpoint(faulty).ranks:
@@ -83,6 +87,13 @@ def _drill(home: Path, config: Config, report_file: Path | None) -> None:
         report.write([faulty], report_file, None)
     if not same or any(row[-1] != "ok" for row in rows):
         raise RunError(f"The drill failed. Its logs: keepstep logs {faulty.path}")
+
+
+def _has_third_node(config: Config) -> bool:
+    """Whether three nodes can each compute the same share of a batch alone."""
+    dims, per_node = ParallelDims.of(config), config.resolved.procs_per_node
+    in_a_stage = dims.data * dims.tp * dims.cp // per_node
+    return per_node % (dims.tp * dims.cp) == 0 and in_a_stage >= 2 and in_a_stage + config.launcher.spares >= 3
 
 
 def _train_undisturbed(path: Path, config: Config) -> RunFolder:
@@ -116,6 +127,7 @@ def _shrunk(config: Config) -> Config:
     p = replace(p, tp=tp, cp=cp, pp=pp, stages_per_rank=2, shards=shards if p.kind == "hsdp" else None)
     procs = max(min(planned.procs_per_node, 2), pp * replicas * shards * tp // nodes)
     fewest = was.min_nodes and (max(1, nodes - 1) if was.min_nodes < was.nodes else nodes)
+    spares = min(max(was.spares, was.nodes - nodes), 1)  # a third node becomes a spare
     shape = {key: getattr(config.model, key) for key in ("family", "tie_embeddings", "rope_theta", "rope_scaling")}
     return replace(
         config,
@@ -129,7 +141,7 @@ def _shrunk(config: Config) -> Config:
         train=replace(config.train, global_batch=8, batch_ramp=[], micro_batch=None, compile=False, device="cpu"),
         eval=replace(config.eval, sets={}, prompts=[]),
         checkpoint=replace(config.checkpoint, local=replace(config.checkpoint.local, dir=None)),
-        launcher=Launcher(nodes=nodes, spares=min(was.spares, 1), min_nodes=fewest, procs_per_node=procs),
+        launcher=Launcher(nodes=nodes, spares=spares, min_nodes=fewest, procs_per_node=procs),
     )
 
 
@@ -149,8 +161,10 @@ def _with_frequent_saves(config: Config, every: int) -> Config:
 
 def _brief(config: Config) -> Config:
     """A few dozen steps of the built-in trainer."""
+    share = 0 if config.recovery.replay_share == 0 else faults.REPLAY_SHARE
     return replace(
         config,
+        recovery=replace(config.recovery, replay_share=share),
         run=replace(config.run, init_from=None),
         checkpoint=replace(config.checkpoint, shared=replace(config.checkpoint.shared, keep_best=None)),
         train=replace(config.train, steps=faults.STEPS, tokens=None, epochs=None, deterministic=True),
@@ -171,10 +185,24 @@ def _outcome(run: RunFolder, step: int, fault: str) -> tuple[str, ...]:
             (r for r in after if r.get("kind") in kinds or (not kinds and r["attempt"] > struck["attempt"])), None
         )
 
+    if fault == faults.FLIPPED_BIT:
+        return _outcome_of_flip(run, struck["time"])
     noticed = first(run.events, *_SIGNS.get(fault, ("restart", "new_job")))
     back, resumed = first(run.metrics), first(run.events, "resume", "start")
     seconds = [f"{row['time'] - struck['time']:.1f} s" if row else "never" for row in (noticed, back)]
     return fault, *seconds, str(resumed["steps_lost"]) if resumed else "-", "ok" if noticed and back else "FAILED"
+
+
+def _outcome_of_flip(run: RunFolder, struck: float) -> tuple[str, ...]:
+    """It is detected once a node is blamed, which may take a spare's turn first."""
+    events = journal.Follower(run.events).rows()
+    blamed = next((event["time"] for event in events if event.get("failure") == "miscomputed"), math.inf)
+    resumed = next((e for e in events if e["time"] > blamed and e["kind"] in ("resume", "start")), None)
+    back = next((row for row in journal.Follower(run.metrics).rows() if row["time"] > blamed), None)
+    if not (resumed and back):
+        return faults.FLIPPED_BIT, "never", "never", "-", "FAILED"
+    seconds = [f"{moment - struck:.1f} s" for moment in (blamed, back["time"])]
+    return faults.FLIPPED_BIT, *seconds, str(resumed["steps_lost"]), "ok"
 
 
 def _last_checkpoint(run: RunFolder) -> manifest.Manifest:

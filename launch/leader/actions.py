@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -29,6 +30,9 @@ class JobEnd:
 def carry_out(context: Context, failure: Failure, plan: Plan) -> None:
     record, is_skipped = context.record, failure.recurred and failure.sample in context.recovery.skipped
     look = f" {_how_to_see(context, failure, is_skipped)}" if failure.kind == "anomaly" else ""
+    if failure.tainted:
+        look = f" Going back to a checkpoint of step {failure.tainted[1]} or earlier."
+    _note_departures(context, failure)
     if plan.action != "give_up":
         about = {"step": failure.step, "failure": failure.kind, "nodes": failure.nodes, "cause": failure.cause}
         record.event(
@@ -45,13 +49,25 @@ def carry_out(context: Context, failure: Failure, plan: Plan) -> None:
         text = f"Step {failure.step + 1} skips samples {failure.sample} to {last}. This changes the result.{look}"
         record.event("batch_skipped", text, step=failure.step + 1, first_sample=failure.sample, last_sample=last)
     if plan.exclude or plan.release:
-        _exclude(context, plan, failure)
+        exclude(context, plan, failure)
+
+
+def record_growth(context: Context, added: Sequence[str]) -> None:
+    count = f"{len(context.recovery.active)} of {context.config.launcher.nodes} nodes"
+    context.record.event("grown", f"Going on with {count}, now with {', '.join(added[:8])}.", nodes=added)
 
 
 def record_lost_spares(context: Context, failure: Failure, plan: Plan) -> None:
+    _note_departures(context, failure)
     context.record.event("spare_lost", f"{failure.cause}. {plan.text}", nodes=failure.nodes, cause=failure.cause)
     if plan.exclude:
-        _exclude(context, plan, failure)
+        exclude(context, plan, failure)
+
+
+def _note_departures(context: Context, failure: Failure) -> None:
+    context.departed.extend(set(failure.nodes).difference(context.recovery.roster))
+    if failure.kind == "lost":
+        context.lost.update(failure.nodes)
 
 
 def _how_to_see(context: Context, failure: Failure, is_skipped: bool) -> str:
@@ -61,7 +77,7 @@ def _how_to_see(context: Context, failure: Failure, is_skipped: bool) -> str:
     return f"To see the batch: `{command} --skipped`." if is_skipped else f"To see the batch: `{command}`."
 
 
-def _exclude(context: Context, plan: Plan, failure: Failure) -> None:
+def exclude(context: Context, plan: Plan, failure: Failure) -> None:
     record, run, evidence = context.record, str(context.run.path), failure.cause
     now, seconds = time.time(), units.seconds(context.config.recovery.exclude_for)
     entry, listed = exclusions.Entry(now, now + seconds, evidence, run), context.exclusions.entries()
@@ -94,7 +110,7 @@ def target_met(context: Context, step: int, loss: float) -> JobEnd:
     return JobEnd("finished", f"Finished at step {step}, with its target met.")
 
 
-def leave(context: Context, plan: Plan, alarms: Alarms, avoid: list[str]) -> JobEnd:
+def leave(context: Context, plan: Plan, alarms: Alarms) -> JobEnd:
     """Ends this job. Sites wipe a node's memory and disk then, so the newest step first goes to shared storage."""
     try:
         context = replace(context, recovery=replace(context.recovery, active=tuple(context.nodes.members), spares=()))
@@ -113,7 +129,7 @@ def leave(context: Context, plan: Plan, alarms: Alarms, avoid: list[str]) -> Job
     with suppress(OSError):  # the next job's lead time comes from state.json, and has a default
         storage.within(_FLUSH_SECONDS, context.record.flush)
     try:
-        next_job = alarms.scheduler.hand_on(avoid)
+        next_job = alarms.scheduler.hand_on(context.departed)
     except UserError as error:
         return JobEnd("failed", str(error))
     return JobEnd("queued" if next_job.continues else "stopped", next_job.text)

@@ -2,7 +2,8 @@
 
 - A *stop* ends the run: SIGINT, `keepstep stop`, a cancelled job, or SIGTERM where no scheduler manages the job.
 - A *warning* moves the run to a new job: SIGUSR1, SIGUSR2, a scheduler's SIGTERM, preemption, or the time limit.
-- A *departure* restarts the workers without a node that is unhealthy, slow or excluded.
+- A *departure* restarts the workers without a node that is unhealthy, slow or excluded, or that has joined from
+  outside the job and gets a signal.
 
 The watchers in `watch/` own the facts. This class only combines them.
 """

@@ -10,13 +10,15 @@ from dataclasses import replace
 from keepstep.protocol import messages
 from keepstep.utils import clock, units
 from launch.leader.alarms import Alarms
+from launch.leader.arbiter import Arbiter
 from launch.leader.context import Context
 from launch.leader.nodes import NodeLost
-from launch.leader.outages import ALONE_SECONDS
+from launch.leader.outages import ALONE_SECONDS, ALONE_WITH_SPARE_SECONDS
 from launch.leader.reports import Reports, Routine
 from launch.leader.resume import ResumePoint
+from launch.leader.roster import Roster
 from launch.leader.saves import Saves
-from launch.leader.spares import Spares
+from launch.leader.watch.nodes import Departure
 from launch.recovery import diagnosis
 from launch.recovery.policy import Failure
 
@@ -28,12 +30,14 @@ _MOST_PAUSE_SECONDS = 60  # before a restart after errors of storage
 
 
 class Attempt:
-    def __init__(self, context: Context, alarms: Alarms, spares: Spares, needs_gpus: bool = False) -> None:
-        self._spares, self._needs_gpus = spares, needs_gpus
+    def __init__(self, context: Context, alarms: Alarms, roster: Roster, needs_gpus: bool = False) -> None:
+        self._roster, self._needs_gpus = roster, needs_gpus
         self._context, self._alarms, self._nodes, self._record = context, alarms, context.nodes, context.record
         self._active = context.recovery.active
         self._per_node = context.config.resolved.procs_per_node
-        self._saves, self._reports = Saves(context), Reports(context)
+        self._saves, self._reports = Saves(context, lambda: roster.state), Reports(context)
+        self._arbiter = Arbiter(context, roster)
+        self._resume: ResumePoint | None = None  # adopted workers have loaded their state
         rules = context.config.recovery
         self._stragglers = diagnosis.Stragglers(rules.slow_factor, units.seconds(rules.slow_after), context.ranks)
         self.device = ""  # its type, once the workers have said
@@ -44,10 +48,6 @@ class Attempt:
         self.target_met: float | None = None  # the held-out loss, if it has met `eval.target_loss`
 
     @property
-    def _roster(self) -> tuple[str, ...]:
-        return self._spares.state.roster
-
-    @property
     def done(self) -> bool:
         """The workers have ended at a step that is in shared storage."""
         return self._finished_ranks == self._context.ranks
@@ -56,17 +56,25 @@ class Attempt:
     def is_complete(self) -> bool:
         return self.done and self._is_final
 
-    def run(self) -> Failure | None:
-        """With no failure and not `done`, a node is lost, the checkpoint is corrupt, or another leader has won."""
-        if unfit := self._halt() or self._await_storage():  # an earlier leader may have left workers
+    def run(self, running: messages.Running | None = None) -> Failure | None:
+        """With no failure and not `done`, a node is lost, the checkpoint is corrupt, or another leader has won.
+
+        `running` describes workers that the last leader has started, and that go on.
+        """
+        if not running and (unfit := self._halt() or self._await_storage()):  # an earlier leader may have left workers
             return unfit
         try:
-            self._start()
-            failure = self._follow()
+            self._roster.assign_holders()
+            if running:
+                self._adopt(running)
+            else:
+                self._start()
+            failure = self._follow() or (self._arbiter.after_save if self.done else None)
         except NodeLost:  # the leader sees which
             failure = None
         finally:
             self._saves.abandon()
+            self._roster.close()
             unkillable = self._halt()
             for _ in range(self._nodes.inbox.qsize()):  # the workers' last rows
                 message = self._nodes.inbox.get()
@@ -74,11 +82,18 @@ class Attempt:
                     self._note(message)
         return unkillable or failure
 
+    def _adopt(self, running: messages.Running) -> None:
+        log.info("Going on with the workers of attempt %d.", running.attempt)
+        self.step, self.device = self._record.last_step, running.device
+        for node in self._active:
+            self._nodes.tell(node, messages.Adopt(self._context.claim))
+
     def _start(self) -> None:
         context, recovery, state = self._context, self._context.recovery, self._record.state
         self._resume = resume = ResumePoint(context)
-        self.step = resume.step
+        self.step, replicated = resume.step, resume.replicated
         log.info("Starting %d ranks on %s, after step %d.", context.ranks, ", ".join(self._active), self.step)
+        dispute = recovery.dispute
         start = messages.StartTraining(
             attempt=context.attempt,
             ranks=context.ranks,
@@ -96,6 +111,9 @@ class Attempt:
             skipped=list(recovery.skipped),
             accepted=list(recovery.accepted),
             needs_gpus=self._needs_gpus,
+            replicated=replicated,
+            replicated_slot=replicated and resume.catalog.slot(replicated),
+            disputed_step=dispute.step if dispute and dispute.ranks == context.ranks else None,
         )
         for position, node in enumerate(self._active):
             self._nodes.tell(node, replace(start, first_rank=position * self._per_node))
@@ -109,7 +127,9 @@ class Attempt:
         while not self.done:
             # First, since a claim may take long: the watchdog must see what has come meanwhile.
             if not (self._is_stopping or doubtful or self._alarms.is_deposed):
-                self._spares.drop_those_due(self.step)
+                self._roster.tend(self.step, self._needs_gpus or self.device == "cuda")
+                if self._roster.can_grow:
+                    self._stop_if_alarmed()
             message = self._next_message(min(grace_ends, self._watchdog.deadline))
             self._watchdog.excuse(max(clock.last_pause().end, self._context.outages.excused_until()))
             self._keep_time()
@@ -119,10 +139,10 @@ class Attempt:
                 case None:
                     if time.monotonic() >= min(grace_ends, self._watchdog.deadline):
                         return diagnosis.first_cause(doubtful) if doubtful else self._hang(self._watchdog.since)
-                case messages.Disconnected() if message.node in self._spares.needed:
+                case messages.Disconnected() if message.node in self._roster.needed:
                     return None
                 case messages.Disconnected():
-                    self._spares.note_lost(message.node)
+                    self._roster.note_lost(message.node)
                 case messages.Wake():
                     if self._alarms.is_deposed:
                         return None
@@ -131,8 +151,10 @@ class Attempt:
                     self._record.sample(message.node, message.values)
                 case _ if message.attempt != self._context.attempt:  # of an earlier attempt, or a dismissed node
                     pass
-                case messages.CheckpointCorrupt():
-                    if self._nodes.members.keys() >= set(self._roster):  # else a lost spare may have had the good copy
+                case messages.CheckpointCorrupt() if self._resume:
+                    if self._nodes.members.keys() >= set(
+                        self._roster.state.roster
+                    ):  # else a lost spare may have had the good copy
                         self._resume.mark_corrupt(message.cause)
                     return None
                 case messages.WorkerStopped():
@@ -140,6 +162,9 @@ class Attempt:
                         return self._hang(time.monotonic() - message.seconds)
                 case messages.AnomalyFound():
                     return diagnosis.anomaly(message, self.step, self._active, self._per_node)
+                case messages.Mismatch():
+                    if failure := self._arbiter.hear(message):
+                        return failure
                 case messages.SaveRaised():
                     return Failure("bug", self.step, f"A save raised {message.cause}", (), message.traceback)
                 case messages.WorkerDied() | messages.WorkerError():
@@ -176,16 +201,17 @@ class Attempt:
                 slow = self._stragglers.report(message.step, message.node, message.seconds, time.monotonic())
                 for node, ratio in slow.items():
                     cause = f"{node} computes {ratio:.1f} times as long as the others"
-                    self._alarms.nodes.slow(node, cause, self._spares.state)
+                    self._alarms.nodes.slow(node, cause, self._roster.state)
             case messages.SnapshotReady():
                 self._saves.snapshot_ready(message)
             case messages.StoreOpened():
                 self.device = message.device
                 self._nodes.tell_all(messages.StoreAddress(message.address))
-            case messages.NeedCheckpoint():
+            case messages.NeedCheckpoint() if self._resume:
                 self._resume.answer(message)
             case messages.StateLoaded():
-                self._resume.loaded(message, self.device)
+                if self._resume:
+                    self._resume.loaded(message, self.device)
             case messages.TrainingDone():
                 self.step, self.target_met = message.step, message.target_met
                 self._is_final = message.final
@@ -198,7 +224,8 @@ class Attempt:
                 log.warning("An attempt does not expect %s.", message)
 
     def _stop_if_alarmed(self) -> None:
-        if not self._is_stopping and (cause := self._alarms.cause(self._spares.needed)):
+        growth = "more nodes can train" if self._roster.can_grow else None
+        if not self._is_stopping and (cause := self._alarms.cause(self._roster.needed) or growth):
             self._is_stopping = True
             self._announce_stop(cause)
             self._nodes.tell_all(messages.SaveAndStop(self._alarms.sigterm_is_coming))
@@ -209,7 +236,7 @@ class Attempt:
     def _halt(self) -> Failure | None:
         """Kills all workers. Waits for any that hang on storage."""
         while True:
-            replies = self._nodes.poll(self._roster, messages.Halt())
+            replies = self._nodes.poll(self._roster.state.roster, messages.Halt())
             if stuck := tuple(node for node, reply in replies.items() if reply.unkillable):
                 return Failure("unfit", self.step, f"A worker on {', '.join(stuck)} outlived SIGKILL", stuck)
             if not any(reply.waiting for reply in replies.values()):
@@ -232,12 +259,15 @@ class Attempt:
 
     def _node_without_storage(self) -> Failure | None:
         """A node that alone has long waited for storage. It must also fail a probe: it may just need a broken file."""
-        outages = self._context.outages
-        for node, problem in outages.alone_for_too_long(self._roster).items():
+        outages, state = self._context.outages, self._roster.state
+        seconds = min(ALONE_SECONDS, ALONE_WITH_SPARE_SECONDS) if state.spares else ALONE_SECONDS
+        for node, problem in outages.alone_for_too_long(self._nodes.roster, seconds).items():
             probe = self._probe(node)
             if probe.reading or probe.writing:
-                cause = f"{node} alone has had no storage for {units.show_seconds(ALONE_SECONDS)} ({problem})"
-                return Failure("unfit", self.step, cause, (node,))
+                cause = f"{node} alone has had no storage for {units.show_seconds(seconds)} ({problem})"
+                if node in self._roster.needed:
+                    return Failure("unfit", self.step, cause, (node,))
+                self._alarms.nodes.dismiss(node, Departure(cause))
             outages.start_again(node)
         return None
 

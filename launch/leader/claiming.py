@@ -4,40 +4,53 @@ A claim is the exclusive creation of the attempt's file. After a failure it also
 attempt's nodes, since the leader may itself be the one that is cut off.
 """
 
+import time
 from collections.abc import Callable
+from functools import partial
 
 from keepstep.checkpoint import shared
+from keepstep.run.storage import Waiter
 from launch.leader.nodes import Nodes
 from launch.leader.term import Outvoted, Term
 from launch.records import claims, jobs
 from launch.recovery import policy
+from launch.schedulers.base import Allocation
 from trainer.folder import RunFolder
 
 
 class Claimer:
-    def __init__(self, run: RunFolder, term: Term, nodes: Nodes) -> None:
+    def __init__(
+        self,
+        run: RunFolder,
+        term: Term,
+        nodes: Nodes,
+        allocation: Allocation,
+        waiter: Waiter,
+        announce: Callable[[int], None],
+    ) -> None:
+        """`announce` is given each claim's number just before its file is created."""
         self._run, self._term, self._nodes = run, term, nodes
+        self._allocation, self._waiter, self._announce = allocation, waiter, announce
         self.last_attempt: int | None = None  # that the next must follow. None in a new round, which needs no votes.
         self.missing_voters: list[str] = []  # set when this leader is outvoted for want of them
 
-    def share_of_vote(self, voters: tuple[str, ...]) -> str:
+    def claim(
+        self, state: policy.RecoveryState, action: str, voters: tuple[str, ...], keeps_staging: bool = False
+    ) -> int:
+        """Returns the claim's number, or raises Outvoted. Waits for storage. `keeps_staging` lets saves go on."""
+        if self._share_of_vote(voters) == "half" and not self._allocation.status():
+            time.sleep(3 * self._nodes.timeout)  # the half that can still reach the scheduler goes first
+        attempt = partial(self._run.while_mounted, partial(self._try, state, action, voters, keeps_staging))
+        self.last_attempt = self._waiter.retry(f"claiming an attempt in {self._run.attempts}", attempt, final=())
+        return self.last_attempt
+
+    def _share_of_vote(self, voters: tuple[str, ...]) -> str:
         return "majority" if self.last_attempt is None else policy.share_of_vote(self._nodes.members, voters)
 
-    def try_claim(
-        self,
-        state: policy.RecoveryState,
-        action: str,
-        voters: tuple[str, ...],
-        announce: Callable[[int], None],
-        workers_go_on: bool = False,
-    ) -> int:
-        """Returns the attempt's number, or raises Outvoted. After an OSError it may be called again.
-
-        The votes are counted at each call, since the wait for storage may be long. `announce` is given the number
-        just before its file is created.
-        """
+    def _try(self, state: policy.RecoveryState, action: str, voters: tuple[str, ...], keeps_staging: bool) -> int:
+        """After an OSError it may be called again. Each call counts the votes, since the wait may have been long."""
         run, term, members = self._run, self._term, self._nodes.members
-        if self.share_of_vote(voters) == "minority":
+        if self._share_of_vote(voters) == "minority":
             self.missing_voters = [node for node in voters if node not in members]
             raise Outvoted(f"it cannot reach {', '.join(self.missing_voters)}")
         invitations = {node: member.invitations for node, member in members.items()}
@@ -52,9 +65,9 @@ class Claimer:
             elif self.last_attempt is not None and last.number > self.last_attempt:
                 raise Outvoted(f"job {last.job} has claimed attempt {last.number}")
             number = last.number + 1
-            if not workers_go_on:
+            if not keeps_staging:
                 shared.clear(run.checkpoints, number)  # first, since it also frees space
-            announce(number)
+            self._announce(number)
             if claims.make(run, claims.Claim(number, term.job, term.round, action, state, 0, term.term, invitations)):
                 return number
         raise Outvoted("a newer job has the run")

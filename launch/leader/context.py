@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from keepstep.checkpoint.cadence import TIERS
 from keepstep.checkpoint.manifest import Key
+from keepstep.protocol.messages import ModuleImported
 from keepstep.run.storage import Waiter
 from launch.leader.exclusion_list import ExclusionList
 from launch.leader.nodes import Nodes
@@ -22,13 +23,17 @@ class Context:
     config: Config
     nodes: Nodes
     record: Record
-    attempt: int
+    attempt: int  # the workers'
+    claim: int  # that names the staging folder. It is later than `attempt` if this leader has adopted the workers.
     recovery: RecoveryState
     waiter: Waiter
     outages: Outages
     exclusions: ExclusionList
     # These pass from attempt to attempt. A new leader finds them out again.
     corrupt: dict[Key, str] = field(default_factory=dict)  # checkpoints that have been given up, and why
+    departed: list[str] = field(default_factory=list)  # nodes that have left this round, for other jobs to avoid
+    lost: set[str] = field(default_factory=set)  # those of them that fell silent
+    imports: dict[str, ModuleImported] = field(default_factory=dict)  # of a script, for a newcomer's fork server
     awaited: set[int] = field(default_factory=set)  # steps that need their shared copy, which was unavailable
     saved_at: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TIERS, time.monotonic()))
     committed: threading.Event = field(default_factory=threading.Event)  # set after each commit to shared storage

@@ -1,14 +1,15 @@
-"""What passing the lead to another node needs: comparing their storage, invitations, and the unwritten record."""
+"""What passing the lead to another node needs: comparing their storage, invitations, the workers and the record."""
 
+import heapq
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from keepstep.protocol import messages
 from keepstep.protocol.channel import Address, Channel
 from keepstep.run.files import JsonDict
 from keepstep.utils import threads
-from launch.leader.nodes import Nodes
+from launch.leader.nodes import Nodes, order_of
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +51,24 @@ def invite(
     return answered
 
 
+def adoptable(nodes: Nodes, active: Sequence[str]) -> messages.Running | None:
+    """The attempt that the last leader has left running, if it can go on. If not, this kills its workers.
+
+    It cannot if that leader got no further than telling some of the nodes a result.
+    """
+    replies = nodes.poll(active, messages.DescribeAttempt())
+    views = {(reply.attempt, reply.can_go_on, reply.answers) for reply in replies.values()}
+    all_agree = len(replies) == len(active) and len(views) == 1
+    if all_agree and replies[active[0]].can_go_on and not nodes.are_guests(nodes.members):
+        return replies[active[0]]
+    nodes.poll(nodes.members, messages.Halt())
+    return None
+
+
 def share(nodes: Nodes, own: str, entry: messages.KeepEntry) -> None:
     """Has two other nodes keep an unwritten entry, and the leader's own agent, which outlives a leader that resigns."""
-    others = [node for node in nodes.in_order() if node != own]
-    for position, node in enumerate([*others[:2], own]):
+    others = heapq.nsmallest(2, (member for member in nodes.members.values() if member.name != own), key=order_of)
+    for position, node in enumerate([*(member.name for member in others), own]):
         nodes.tell(node, replace(entry, is_first_keeper=position == 0))
 
 

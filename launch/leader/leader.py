@@ -27,17 +27,18 @@ from launch.leader.actions import JobEnd
 from launch.leader.alarms import Alarms
 from launch.leader.attempt import Attempt
 from launch.leader.claiming import Claimer
-from launch.leader.commit_hook import CommitHook
 from launch.leader.context import Context
 from launch.leader.exclusion_list import ExclusionList
-from launch.leader.exporters import Exporters
 from launch.leader.nodes import Nodes, Urgent
 from launch.leader.outages import Outages
 from launch.leader.record import Record
 from launch.leader.rendezvous import Assembly, Rendezvous
+from launch.leader.roster import Roster
 from launch.leader.script_attempt import ScriptAttempt
-from launch.leader.spares import Spares
+from launch.leader.services import Services
+from launch.leader.spare_checks import SpareChecks
 from launch.leader.term import Outvoted, Term
+from launch.leader.watch.nodes import Departure
 from launch.leader.watch.storage import StorageWatch
 from launch.monitoring import goodput
 from launch.records import agent_log, claims, exclusions, jobs, rewinds
@@ -59,18 +60,16 @@ class Leader:
         self._run, self._config, self._term = run, config, term
         self._allocation = schedulers.allocation(config.launcher)
         self._nodes, self._waiter = Nodes(config.node_timeout), storage.Waiter()
-        self._claimer = Claimer(run, term, self._nodes)
+        self._claimer = Claimer(run, term, self._nodes, self._allocation, self._waiter, self._expect_attempt)
         self._alarms = Alarms(run, config, term.job, self._allocation, self._nodes.wake)
         self._outages = Outages(term.node, config.node_timeout, self._waiter)
         self._storage_watch = StorageWatch(run, config, term.node, self._nodes, self._outages)
         has_other_nodes = config.launcher.nodes + config.launcher.spares > 1
         self._may_blame = has_other_nodes or schedulers.get(config.launcher.kind).has_queue
         self._context: Context | None = None
-        self._exporters: Exporters | None = None
-        self._commit_hook: CommitHook | None = None
+        self._services = Services()
+        self._spare_checks = SpareChecks(config, self._nodes, self._alarms.nodes)
         self._unwritten: list[JsonDict] = []  # the last leader's rows and events
-        self._departed: list[str] = []  # nodes that have left this round, for the next job to avoid
-        self._has_lost_nodes = term.last_leader is not None  # a scheduler may then keep the job until it is cancelled
         self._exit_lock = threading.Lock()  # a leader either resigns or ends the job
         self._is_ending = False
         self._has_steps = True  # false for a script that has reported none
@@ -97,11 +96,11 @@ class Leader:
         except Exception:  # no end could be recorded, and the agents must not wait for one
             log.exception("The leader has failed, and could not record that.")
             self._alarms.close()
-            self._end_agents("failed")
+            self._nodes.end_job("failed")
         finally:
             self._storage_watch.close()
             self._exclusions.close()
-            self._close_commit_hook()
+            self._services.stop_acting()
 
     def _run_job(self) -> JobEnd | None:
         """Returns None if this node has to leave, and another goes on leading."""
@@ -131,39 +130,30 @@ class Leader:
         self._claimer.last_attempt = assembly.last_attempt
         self._alarms.nodes.tolerate(assembly.tolerated)
         self._unwritten = handover.unwritten(self._nodes)
-        step, had_gpus = self._last_step(), False
+        step, had_gpus, running = self._last_step(), False, assembly.running
         while True:
-            voters, plan = state.roster, Plan("restart", "")
-            failure = self._lost_nodes(voters, step) or failure
-            if failure:
-                state, plan = policy.decide(state, failure, self._limits(), time.time())
-                _log_decision(failure, state, plan)
-            is_first = self._context is None
-            context = self._claim(state, plan, voters)
-            if is_first and assembly.last_attempt is None:
-                self._announce_job(context.record, voters)
-            if failure:
-                self._departed += [node for node in failure.nodes if node not in state.roster]
-                self._alarms.nodes.tolerate(plan.exclude)
-                actions.carry_out(context, failure, plan)
-            if is_first:
-                self._start_watching(context, assembly)
+            if lost := self._lost_nodes(state.roster, step):
+                failure = replace(lost, tainted=failure.tainted if failure else None)
+            if failure and set(failure.nodes) & set(state.active):
+                running = None
+            context, plan = self._recover(state, failure, running, assembly)
             if plan.action != "restart":
                 self._begin_ending()
-                return actions.leave(context, plan, self._alarms, self._departed)
-            self._nodes.admit_only(state.roster)
-            if self._term.node not in state.roster:
+                self._services.stop_replenishing(job_ends=True)
+                return actions.leave(context, plan, self._alarms)
+            self._nodes.set_roster(context.recovery.roster, before=state.roster)
+            if self._term.node not in context.recovery.roster:
                 return None
 
             script = self._config.script_name
-            spares = Spares(state, self._term.node, self._config.node_timeout, self._alarms, self._drop_spares)
+            roster = Roster(context, self._alarms, self._claimer, self._spare_checks, self._limits, self._change_roster)
             attempt = (
-                ScriptAttempt(context, self._alarms, spares)
+                ScriptAttempt(context, self._alarms, roster)
                 if script
-                else Attempt(context, self._alarms, spares, had_gpus)
+                else Attempt(context, self._alarms, roster, had_gpus)
             )
-            failure, step = attempt.run(), attempt.step
-            state = spares.state
+            failure, step = attempt.run(running), attempt.step
+            state, running = roster.state, None
             context = replace(context, recovery=state)
             had_gpus |= attempt.device == "cuda"
             if failure:
@@ -174,17 +164,59 @@ class Leader:
                 return actions.target_met(context, step, attempt.target_met)
             if is_complete:
                 return JobEnd("finished", f"Finished at step {step}." if self._has_steps else f"{script} has finished.")
-            if attempt.done and not failure:
+            only_grows = roster.can_grow and not self._alarms.cause(state.roster)
+            if attempt.done and not failure and not only_grows:
                 failure = self._alarms.after_save(step, state.roster)
                 if not failure:
                     where = f"at step {step}" if self._has_steps else script
                     return JobEnd("stopped", f"Stopped {where}: {self._alarms.stop}.")
+
+    def _recover(
+        self, known: RecoveryState, failure: Failure | None, running: messages.Running | None, assembly: Assembly
+    ) -> tuple[Context, Plan]:
+        """Decides on the next attempt, claims it, and records why. If the workers are `running`, only spares leave."""
+        state, plan = known, Plan("restart", "")
+        if failure:
+            decide = policy.drop_spares if running else policy.decide
+            state, plan = decide(known, failure, self._limits(), time.time())
+            _log_decision(failure, state, plan)
+        before_growth = state.active
+        if plan.action == "restart" and not running:
+            state = policy.grow(state, self._limits())
+            if self._allocation.kind != "manual" and self._nodes.are_guests(state.roster):
+                plan = replace(
+                    plan, action="new_job", text="The job has none of its own nodes left. Moving to a new one."
+                )
+        is_first = self._context is None
+        context = self._claim(state, plan, known.roster, running)
+        if is_first and assembly.last_attempt is None:
+            self._announce_job(context.record, known.roster)
+        if failure:
+            self._alarms.nodes.tolerate(plan.exclude)
+            (actions.record_lost_spares if running else actions.carry_out)(context, failure, plan)
+        if added := state.active[len(before_growth) :]:
+            actions.record_growth(context, added)
+        if is_first:
+            self._start_watching(context, assembly)
+        return context, plan
+
+    def _change_roster(self, state: RecoveryState) -> None:
+        """Follows a claim that has changed only the spares."""
+        assert self._context
+        self._context = replace(self._context, recovery=state)
+        if self._term.node not in state.roster:
+            self._exclusions.flush()
+            self._resign(f"{self._term.node} leaves the job", leaves=True)
+            raise storage.Cancelled
+        self._nodes.set_roster(state.roster)
 
     def _hear(self, report: Urgent) -> None:
         """Runs on the thread that reads that node's channel, since the leader's own may hang on storage."""
         match report:
             case messages.StorageWait():
                 self._outages.hear(report.node, report.problem)
+            case messages.SignalReceived() if self._nodes.are_guests([report.node]):
+                self._alarms.nodes.dismiss(report.node, Departure(f"{report.node} got {report.name}", is_listed=True))
             case messages.SignalReceived():
                 self._alarms.hear_signal(report)
             case messages.Unhealthy():
@@ -206,7 +238,6 @@ class Leader:
         lost = tuple(node for node in roster if node not in self._nodes.members)
         if not lost:
             return None
-        self._has_lost_nodes = True
         cause = f"Lost contact with {', '.join(lost[:8])}"
         return Failure("lost", step, cause, lost, unnoticed=self._config.node_timeout)
 
@@ -228,36 +259,18 @@ class Leader:
             is_script=bool(self._config.script_name),
         )
 
-    def _drop_spares(self, state: RecoveryState, failure: Failure) -> RecoveryState:
-        """Changes the roster while the workers go on. It takes a claim, whose number no worker ever has."""
-        assert self._context
-        after, plan = policy.drop_spares(state, failure, self._limits(), time.time())
-        self._make_claim(after, plan, state.roster, workers_go_on=True)
-        self._context = replace(self._context, recovery=after)
-        self._has_lost_nodes |= failure.kind == "lost"
-        self._departed += failure.nodes
-        self._alarms.nodes.tolerate(plan.exclude)
-        actions.record_lost_spares(self._context, failure, plan)
-        self._nodes.admit_only(after.roster)
-        return after
-
-    def _make_claim(self, state: RecoveryState, plan: Plan, voters: tuple[str, ...], workers_go_on: bool) -> int:
-        if self._claimer.share_of_vote(voters) == "half" and not self._allocation.status():
-            time.sleep(3 * self._config.node_timeout)  # the half that can still reach the scheduler goes first
-        claim = partial(self._claimer.try_claim, state, plan.action, voters, self._expect_attempt, workers_go_on)
-        number = self._claimer.last_attempt = self._retry(f"claiming an attempt in {self._run.attempts}", claim)
-        return number
-
-    def _claim(self, state: RecoveryState, plan: Plan, voters: tuple[str, ...]) -> Context:
-        run, config = self._run, self._config
-        number = self._make_claim(state, plan, voters, workers_go_on=False)
-        agent_log.set_attempt(number)
+    def _claim(
+        self, state: RecoveryState, plan: Plan, voters: tuple[str, ...], running: messages.Running | None
+    ) -> Context:
+        run, number = self._run, self._claimer.claim(state, plan.action, voters)
+        attempt = running.attempt if running else number
+        agent_log.set_attempt(attempt)
         self._retry(f"preparing {run.checkpoints}", partial(shared.fence, run.checkpoints, number))
         if self._context:
-            self._context = replace(self._context, attempt=number, recovery=state)
+            self._context = replace(self._context, attempt=attempt, claim=number, recovery=state)
         else:
-            storage_parts = self._waiter, self._outages, self._exclusions
-            self._context = Context(run, config, self._nodes, self._open_record(number), number, state, *storage_parts)
+            record, storage_parts = self._open_record(number), (self._waiter, self._outages, self._exclusions)
+            self._context = Context(run, self._config, self._nodes, record, attempt, number, state, *storage_parts)
         return self._context
 
     def _expect_attempt(self, number: int) -> None:
@@ -280,19 +293,14 @@ class Leader:
 
     def _start_watching(self, context: Context, assembly: Assembly) -> None:
         self._alarms.start(context.record, self._exclusions)
-        self._exporters = Exporters(self._run, self._config, context.record)
-        self._commit_hook = CommitHook(context)
+        self._services.start(context, self._term.job, self._allocation)
         for node in context.recovery.active:
             if objection := assembly.tolerated.get(node):
                 context.record.event("warning", f"Using {node} for want of others, though {objection}.")
 
     def _await_commit_hook(self) -> bool:
         """Returns False if the job has to end before `checkpoint.on_commit` has had each checkpoint."""
-        return not self._commit_hook or self._commit_hook.wait(lambda: bool(self._alarms.warning))
-
-    def _close_commit_hook(self) -> None:
-        if self._commit_hook:
-            self._commit_hook.close()
+        return self._services.await_commit_hook(lambda: bool(self._alarms.warning))
 
     # The three ways out: resigning, finishing, and standing down.
 
@@ -303,32 +311,34 @@ class Leader:
                 raise storage.Cancelled
             self._is_ending = True
 
-    def _resign(self, cause: str) -> None:
+    def _resign(self, cause: str, leaves: bool = False) -> None:
         """Has the agents elect another leader. Any thread may call it, since the leader's own may hang on storage."""
         with self._exit_lock:
             if self._is_ending or self.resigned:
                 return
             self.resigned = self.has_left = True
+        self._nodes.tell_all(messages.GivingWay())  # first, so that nothing that follows kills the workers
         self._alarms.close()
         self._waiter.cancel()
-        self._close_commit_hook()
+        self._services.stop_acting()
         self._storage_watch.close()
         if self._context:
             self._context.record.event("handover", f"{cause}. Choosing a new leader.", node=self._term.node)
             self._context.record.close()
         else:
             log.warning("%s. Choosing a new leader.", cause)
-        self._nodes.tell_all(messages.GivingWay())
+        if leaves:
+            self._nodes.tell(self._term.node, messages.EndJob("dismissed"))
         self._nodes.close()
-        if self._exporters:
-            self._exporters.close(wait=False)
+        self._services.close_exporters(wait=False)
 
     def _finish(self, end: JobEnd | None) -> None:
         """Records the end of the job, and ends the agents. With no `end`, only this node leaves."""
         if end and end.state in ("stopped", "failed"):
             self._await_commit_hook()
         self._begin_ending()
-        self._close_commit_hook()
+        self._services.stop_replenishing(job_ends=end is not None)
+        self._services.stop_acting()
         self._alarms.close()
         number = self._claimer.last_attempt or self._retry(
             "listing the attempts", partial(claims.latest_number, self._run)
@@ -340,22 +350,23 @@ class Leader:
             record.event("warning", f"The new exclusions could not be written: {self._exclusions.problem}")
         if end:
             self._record_end(record, end, number)
-            self._has_lost_nodes |= bool(
-                self._context and set(self._context.recovery.roster) - self._nodes.members.keys()
-            )
-            self._end_agents(end.state)
+            has_lost_nodes = self._has_lost_nodes()
+            self._nodes.end_job(end.state)
         else:
             with suppress(OSError):  # other nodes keep the rest for the next leader
                 storage.within(self._config.node_timeout, record.flush)
             record.close()
             self.has_left = True
             self._nodes.close()
-        if self._exporters:
-            self._exporters.close(wait=bool(end and end.state in jobs.ENDED))
+        self._services.close_exporters(wait=bool(end and end.state in jobs.ENDED))
         record.hook.close()
         scheduler = self._alarms.scheduler
-        would_linger = self._allocation.managed and (self._has_lost_nodes or scheduler.status.preempted)
-        if end and would_linger and not scheduler.requeued:
+        if (
+            end
+            and self._allocation.managed
+            and (has_lost_nodes or scheduler.status.preempted)
+            and not scheduler.requeued
+        ):
             self._nodes.wait_until_gone(5)
             self._allocation.cancel()
 
@@ -369,9 +380,11 @@ class Leader:
         record.finish()
         record.close()
 
-    def _end_agents(self, state: str) -> None:
-        self._nodes.tell_all(messages.EndJob(state))
-        self._nodes.admit_only(())  # for any that has not joined yet, as this leader's own may not have
+    def _has_lost_nodes(self) -> bool:
+        """A scheduler may then keep the job until it is cancelled."""
+        context = self._context
+        has_seen_losses = context and (context.lost or set(context.recovery.roster) - self._nodes.members.keys())
+        return bool(has_seen_losses or self._term.last_leader)
 
     def _stand_down(self) -> None:
         self._begin_ending()
@@ -379,11 +392,11 @@ class Leader:
         self._storage_watch.close()
         if self._context:
             self._context.record.close()
-        if self._exporters:
-            self._exporters.close(wait=False)
-        self._end_agents("outvoted")
+        self._services.stop_replenishing(job_ends=False)
+        self._services.close_exporters(wait=False)
+        self._nodes.end_job("outvoted")
         if self._allocation.managed and not self._others_go_on():
-            avoid = self._departed + self._claimer.missing_voters
+            avoid = (self._context.departed if self._context else []) + self._claimer.missing_voters
             self._allocation.rescue(self._run, self._term.job, "Most of the job's nodes are gone", avoid)
 
     def _others_go_on(self) -> bool:

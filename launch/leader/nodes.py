@@ -5,8 +5,9 @@ import queue
 import socket
 import threading
 import uuid
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from keepstep.protocol.channel import Channel, serve
 from keepstep.protocol.messages import Address, R, Request
 from keepstep.protocol.resumable import ResumableChannel
 from keepstep.utils import clock
+from launch.recovery import holders
+from launch.recovery.policy import RecoveryState
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,13 @@ class Member:
     channel: ResumableChannel
     invitations: Address
     token: str
+    rack: str
+    is_guest: bool
+    guest_job: str | None
+
+
+def order_of(member: Member) -> tuple[bool, int, str]:
+    return member.is_guest, member.index, member.name
 
 
 class Nodes:
@@ -45,11 +55,15 @@ class Nodes:
     def __init__(self, timeout: float) -> None:
         self.inbox = queue.SimpleQueue[messages.Report]()
         self.members: dict[str, Member] = {}  # those that are connected. Replaced whole, so any thread may read it.
-        self._timeout = timeout
+        self.roster: frozenset[str] = frozenset()  # empty until the first claim. Replaced whole.
+        self.timeout = timeout
         self._changed = threading.Condition()  # guards all writes
         self._joined: set[str] = set()
         self._asked: dict[str, tuple[str, Future[Any]]] = {}  # by the request's id: the node, and its reply
-        self._admitted: Collection[str] | None = None
+        self._tests: dict[int, queue.SimpleQueue[messages.Report]] = {}  # by the number in `StartCheck`
+        self._newcomers: set[str] = set()  # not in the roster, and not tested yet
+        self._has_refused_a_guest = False
+        self._has_ended = False
 
     def serve(self, listener: socket.socket, secret: bytes, on_urgent: Callable[[Urgent], None]) -> None:
         self._listener, self._on_urgent = listener, on_urgent
@@ -64,14 +78,58 @@ class Nodes:
         self.wait(lambda _: not self.members, seconds)
 
     def in_order(self) -> list[str]:
-        return [member.name for member in sorted(self.members.values(), key=lambda m: (m.index, m.name))]
+        return [member.name for member in sorted(self.members.values(), key=order_of)]
 
-    def admit_only(self, roster: Collection[str]) -> None:
-        """Dismisses all other nodes, now and whenever one joins."""
+    def are_guests(self, nodes: Iterable[str]) -> bool:
+        """Whether all of these have joined the job after its start."""
+        members = self.members
+        return all(node in members and members[node].is_guest for node in nodes)
+
+    def holders(self, state: RecoveryState) -> dict[str, str]:
+        """The node that holds each active node's replicas."""
+        members = self.members
+        spares = [node for node in state.spares if node in members]
+        return holders.assign(state.active, spares, {node: member.rack for node, member in members.items()})
+
+    def set_roster(self, roster: Collection[str], before: Collection[str] = ()) -> None:
+        """Dismisses the nodes that have left it. Any other node that joins, or has, is a newcomer."""
         with self._changed:
-            self._admitted = set(roster)
-        for node in self.members.keys() - self._admitted:
+            left = self.roster.union(before).difference(roster)
+            if not self.roster:
+                self._newcomers = self.members.keys() - left - set(roster)
+            self.roster = frozenset(roster)
+        for node in left:
             self.tell(node, messages.EndJob("dismissed"))
+
+    def take_newcomers(self) -> list[str]:
+        """Those that have come since the last call."""
+        with self._changed:
+            newcomers, self._newcomers = self._newcomers, set()
+        return sorted(newcomers)
+
+    def dismiss(self, newcomer: str) -> None:
+        self._has_refused_a_guest |= self.are_guests([newcomer])
+        self.tell(newcomer, messages.EndJob("dismissed"))
+
+    def has_refused_a_guest(self) -> bool:
+        """Since the last call."""
+        refused, self._has_refused_a_guest = self._has_refused_a_guest, False
+        return refused
+
+    def end_job(self, state: str) -> None:
+        """Ends all agents, and dismisses any that has not joined yet, as this leader's own may not have."""
+        with self._changed:
+            self._has_ended = True
+        self.tell_all(messages.EndJob(state))
+
+    @contextmanager
+    def test_inbox(self, number: int) -> Iterator[queue.SimpleQueue[messages.Report]]:
+        """Takes the reports of a test's workers, so that a test can run beside an attempt."""
+        self._tests[number] = queue.SimpleQueue()
+        try:
+            yield self._tests[number]
+        finally:
+            del self._tests[number]
 
     def close(self) -> None:
         """Hangs up. The agents that have not been told to end then elect another leader."""
@@ -122,7 +180,7 @@ class Nodes:
         return {node: reply for node, future in futures.items() if (reply := future.result())}
 
     def _listen(self, connection: Channel) -> None:
-        connection.socket.settimeout(self._timeout)
+        connection.socket.settimeout(self.timeout)
         join = connection.read()
         if not isinstance(join, messages.Join):
             return
@@ -136,17 +194,21 @@ class Nodes:
                 channel.hang_up()
                 self._remove(join.name, channel.end_cause)
         else:
-            log.info("Dismissing %s: it has joined before, or is not among the attempt's nodes.", join.name)
+            log.info("Dismissing %s: the job has ended, or has had a node of that name.", join.name)
             connection.post(messages.EndJob("dismissed"))
             for _ in connection:  # until it has left
                 pass
 
     def _admit(self, join: messages.Join, connection: Channel) -> ResumableChannel | None:
         with self._changed:
-            if join.name in self._joined or (self._admitted is not None and join.name not in self._admitted):
+            may_return = bool(self.roster) and join.name not in self.roster and join.name not in self.members
+            if self._has_ended or (join.name in self._joined and not may_return):
                 return None
-            channel = ResumableChannel(connection, self._timeout, partial(_check_for_life, join.invitations))
-            member = Member(join.index, join.name, join.replicas, channel, join.invitations, join.token)
+            if self.roster and join.name not in self.roster:
+                self._newcomers.add(join.name)
+            channel = ResumableChannel(connection, self.timeout, partial(_check_for_life, join.invitations))
+            origin = join.rack, join.is_guest, join.guest_job
+            member = Member(join.index, join.name, join.replicas, channel, join.invitations, join.token, *origin)
             self.members = {**self.members, join.name: member}
             self._joined.add(join.name)
             self._changed.notify_all()
@@ -159,8 +221,10 @@ class Nodes:
         message.node = node
         if isinstance(message, Urgent):
             self._on_urgent(message)
-        elif not isinstance(message, messages.Reply):
+        elif isinstance(message, messages.NodeSample):
             self.inbox.put(message)
+        elif not isinstance(message, messages.Reply):
+            self._tests.get(message.attempt, self.inbox).put(message)
         elif asked := self._asked.pop(message.id, None):
             asked[1].set_result(message)
 

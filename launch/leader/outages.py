@@ -16,6 +16,7 @@ from keepstep.utils import clock, units
 
 # A node that alone cannot use the storage for this long has a fault of its own, such as a lost mount.
 ALONE_SECONDS = 1800
+ALONE_WITH_SPARE_SECONDS = 300  # it may be holding up the training, and a swap is cheap
 _LEADER = ""  # stands for the leader's own waits
 
 Announce = Callable[[str, str, JsonDict], None]  # an event's kind, text and details
@@ -65,12 +66,13 @@ class Outages:
         own = [wait for node, wait in self._current().items() if node in (_LEADER, self._node)]
         return max((wait.heard - wait.since for wait in own), default=0)
 
-    def alone_for_too_long(self, roster: Collection[str]) -> dict[str, str]:
+    def alone_for_too_long(self, roster: Collection[str], seconds: float | None = None) -> dict[str, str]:
         """The nodes whose storage stays out while that of the rest works, each with its problem."""
         waits = self._current()
         if _LEADER in waits or len(roster) < 2 or len(waits) > max(1, len(roster) // 4):
             return {}
-        return {n: wait.problem for n, wait in waits.items() if n in roster and wait.heard - wait.since > ALONE_SECONDS}
+        limit = seconds or ALONE_SECONDS
+        return {n: wait.problem for n, wait in waits.items() if n in roster and wait.heard - wait.since > limit}
 
     def start_again(self, node: str) -> None:
         """Counts that node's wait from now."""

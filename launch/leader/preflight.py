@@ -21,7 +21,7 @@ from trainer.folder import RunFolder
 _SLOW = {"cuda": 0.6, "cpu": 0.25}  # of the median node's speed. Cores are often shared, and GPUs are not.
 _PAUSES = (0, 1, 2, 4)  # seconds before each timing of a node that has been slow in all so far
 _STOPPED_SECONDS = 30  # a worker that a signal has stopped for so long will give no answer
-_FIRST_SECONDS = 1200  # for the first answers, which wait for torch to be imported
+FIRST_SECONDS = 1200  # for the first answers, which wait for torch to be imported
 
 Pair = tuple[str, str]
 
@@ -58,10 +58,12 @@ def full(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str], abs
     files.replace(run.path / "check.json", json.dumps(findings))
 
 
-def wrong_products(config: Config, nodes: Nodes, names: Sequence[str], needs_gpus: bool) -> dict[str, str]:
+def wrong_products(
+    config: Config, nodes: Nodes, names: Sequence[str], needs_gpus: bool, seconds: float = ANSWER_SECONDS
+) -> dict[str, str]:
     """Runs the matrix product once on each node, whatever its speed. Returns why each one that fails has."""
     wrong = {}
-    for node, results in _run_test(config, nodes, "product", [(node,) for node in names], ANSWER_SECONDS).items():
+    for node, results in _run_test(config, nodes, "product", [(node,) for node in names], seconds).items():
         if causes := [result.get("cause", "a wrong answer") for result in results if not result.get("right")]:
             wrong[node] = f"matrix product: {causes[0]}"
         elif needs_gpus and any(result["device"] != "cuda" for result in results):
@@ -112,7 +114,7 @@ def products(
     while doubted := [node for node in slow if node not in wrong and len(timings[node]) < len(_PAUSES)]:
         turn = min(len(timings[node]) for node in doubted)
         time.sleep(_PAUSES[turn])
-        for node, results in measure(doubted, ANSWER_SECONDS if turn else _FIRST_SECONDS).items():
+        for node, results in measure(doubted, ANSWER_SECONDS if turn else FIRST_SECONDS).items():
             timings[node].append(min(result.get("flops", 0) for result in results))
             device = max(device, *(result.get("device", "cpu") for result in results))
             if causes := [result.get("cause", "a wrong answer") for result in results if not result.get("right")]:
@@ -171,22 +173,31 @@ def _run_test(
     """Runs the test on each group's workers, as a process group of their own. A worker that fails gives a `cause`."""
     per_node, number = config.resolved.procs_per_node, -time.monotonic_ns()  # no attempt has this number
     group_of = {node: group for group in groups for node in group}
-    for node, group in group_of.items():
-        nodes.tell(node, messages.StartCheck(number, len(group) * per_node, group.index(node) * per_node, test))
+    with nodes.test_inbox(number) as inbox:
+        for node, group in group_of.items():
+            nodes.tell(node, messages.StartCheck(number, len(group) * per_node, group.index(node) * per_node, test))
+        results = _collect(nodes, inbox, group_of, per_node, seconds)
+    nodes.poll(group_of, messages.Halt())
+    return {node: results[node] + [{"cause": "no answer"}] * (per_node - len(results[node])) for node in group_of}
+
+
+def _collect(
+    nodes: Nodes,
+    inbox: queue.SimpleQueue[messages.Report],
+    group_of: Mapping[str, Sequence[str]],
+    per_node: int,
+    seconds: float,
+) -> defaultdict[str, list[JsonDict]]:
     results: defaultdict[str, list[JsonDict]] = defaultdict(list)
-    waiting, samples = set(group_of), []
-    began = clock.now()
-    while (waiting := waiting & nodes.members.keys()) and clock.since(began) < seconds:
+    waiting, began = set(group_of), clock.now()
+    while waiting and clock.since(began) < seconds:
         try:
-            message = nodes.inbox.get(timeout=1)
+            message = inbox.get(timeout=0.5)
         except queue.Empty:
+            waiting &= nodes.members.keys()
             continue
         node = message.node
         match message:
-            case messages.NodeSample():
-                samples.append(message)
-            case _ if message.attempt != number:
-                pass
             case messages.StoreOpened():
                 for partner in group_of[node]:
                     nodes.tell(partner, messages.StoreAddress(message.address))
@@ -201,7 +212,4 @@ def _run_test(
                     waiting.discard(node)
         if results and len(waiting) < len(group_of) / 2:  # most have answered, so the rest need no time for imports
             seconds = min(seconds, clock.since(began) + ANSWER_SECONDS)
-    for sample in samples:  # for the record, which only an attempt writes. A large job's next come much later.
-        nodes.inbox.put(sample)
-    nodes.poll(group_of, messages.Halt())
-    return {node: results[node] + [{"cause": "no answer"}] * (per_node - len(results[node])) for node in group_of}
+    return results

@@ -42,6 +42,7 @@ _FRESH: JsonDict = {
     "best_step": 0,
     "step_seconds": 0.0,
     "fewest_nodes": 1,
+    "spare_jobs": [],
 }
 
 
@@ -70,6 +71,7 @@ class Record:
         self._goodput = goodput.of(run, last)
         self.state: JsonDict = {key: last.get(key, fresh) for key, fresh in _FRESH.items()}
         self.state |= {"job": job, "state": "running", "workers": [], "cause": None, "traceback": None}
+        self.state["first_saved"] = last.get("first_saved", self.state["checkpoints"].get("shared"))
         self.state |= {"waiting_for": None, "save_error": None}
         self._pause = clock.last_pause()  # the last that is on record
         self.hook = Hook(on_event, run.path)
@@ -156,11 +158,12 @@ class Record:
         self._enter(self._run.events, event := journal.event(kind, text, **details))
         self.hook.call(event)
 
-    def step(self, row: JsonDict, snapshot: int | None) -> None:
+    def step(self, row: JsonDict, snapshot: int | None, replicated: int | None = None) -> None:
         self._note_pause()
         with self._changing:
             self.state |= {"best_step": max(row["step"], self.state["best_step"]), "step_seconds": row["seconds"]}
             self.state["snapshot"] = snapshot or self.state.get("snapshot")
+            self.state["replicated"] = replicated
         self._enter(self._run.metrics, row)
         self._rows.append(row)
 

@@ -35,6 +35,7 @@ class Assembly:
     last_attempt: int | None = None  # that the next must follow. None in a new round.
     failure: Failure | None = None  # to recover from first
     tolerated: dict[str, str] = field(default_factory=dict)  # nodes that are used for want of others, and their fault
+    running: messages.Running | None = None  # the last leader's workers, which go on
 
 
 class Rendezvous:
@@ -61,7 +62,8 @@ class Rendezvous:
         nodes.wait(lambda joined: roster.intersection(alive.copy()).issubset(joined), timeout)
         log.info("Taking over from %s at attempt %d, with %s.", term.last_leader, claim.number, nodes.in_order())
         excluded = self._exclusions.entries()
-        return Assembly(claim.known, claim.number, tolerated={node: "" for node in roster if node in excluded})
+        tolerated = {node: "" for node in roster if node in excluded}
+        return Assembly(claim.known, claim.number, None, tolerated, handover.adoptable(nodes, claim.known.active))
 
     def gather(self) -> tuple[list[str], dict[str, str]]:
         """The nodes that have joined a new round, in order, and why each of the others has not."""
@@ -125,14 +127,16 @@ class Rendezvous:
 
 
 def _inherit(run: RunFolder, job: int, rewind: Rewind | None) -> tuple[RecoveryState, Failure | None]:
-    """The last job's recovery state. A job that a person has launched keeps only the batches already skipped."""
+    """The last job's recovery state. A job that a person has launched keeps only what is known of the steps."""
     last, step = next(claims.newest_first(run), Claim()), files.read_json(run.state).get("best_step", 0)
     if last.job != job and jobs.read(run, job).follows_step is None:
         passed = max((row.get("samples") or 0 for row in journal.tail(run.metrics)), default=0)
-        accepted = last.known.accepted
+        accepted, tainted = last.known.accepted, last.known.tainted
         if rewind and last.number <= rewind.attempt:  # later sample numbers may now name other data
             passed, accepted = rewind.samples, tuple(s for s in accepted if s < rewind.samples)
-        return RecoveryState(skipped=tuple(s for s in last.known.skipped if s < passed), accepted=accepted), None
+            tainted = () if rewind.is_asked else tainted  # a person has chosen the checkpoint
+        skipped = tuple(s for s in last.known.skipped if s < passed)
+        return RecoveryState(skipped=skipped, accepted=accepted, tainted=tainted), None
     if last.action == "restart":  # that job was still training
         return last.known, Failure("unknown", step, "The last job ended without recording why")
     return last.known, None

@@ -23,10 +23,10 @@ class Reports:
     def take(self, report: Routine) -> None:
         match report:
             case messages.StepDone():
-                row = {"step": report.step, "attempt": self._context.attempt, "time": report.time, **report.metrics}
+                row = report.row()
                 if self.is_late:
                     row["late"] = True
-                self._record.step(row, report.snapshot)
+                self._record.step(row, report.snapshot, report.replicated)
             case messages.Event() if report.name == "warning":
                 if report.text not in self._warnings:  # all ranks may have the same
                     self._warnings.add(report.text)
@@ -42,10 +42,12 @@ class Reports:
             case messages.WorkersForked():
                 for rank, pid in enumerate(report.pids, report.rank):
                     self._workers.append({"rank": rank, "node": report.node, "pid": pid})
-                self._record.update(workers=sorted(self._workers, key=lambda worker: worker["rank"]))
+                if len(self._workers) == self._context.ranks:
+                    self._record.update(workers=sorted(self._workers, key=lambda worker: worker["rank"]))
             case messages.MemoryHeadroom():
                 self._fewest_nodes = max(self._fewest_nodes, self._nodes_needed(report.bytes))
-                self._record.update(fewest_nodes=self._fewest_nodes)
+                if self._fewest_nodes != self._record.state["fewest_nodes"]:
+                    self._record.update(fewest_nodes=self._fewest_nodes)
 
     def _nodes_needed(self, headroom: int) -> int:
         """The fewest nodes that the sharded state would fit on, if each rank had this many bytes to spare."""

@@ -3,12 +3,14 @@
 import logging
 import time
 from functools import partial
+from pathlib import Path
 
 from keepstep.checkpoint import shared
 from keepstep.checkpoint.cadence import TIERS
 from keepstep.checkpoint.manifest import Key, Manifest
 from keepstep.errors import CorruptCheckpointError
 from keepstep.protocol import messages
+from keepstep.run import storage
 from keepstep.run.files import JsonDict
 from launch.leader.context import Context
 from launch.records import checkpoints
@@ -16,6 +18,8 @@ from launch.recovery.catalog import NEARNESS, Catalog
 from trainer.config import result_settings
 
 log = logging.getLogger(__name__)
+
+_GLANCE_SECONDS = 1  # for shared storage, if it has no more than another copy of what is in memory
 
 
 class ResumePoint:
@@ -25,26 +29,28 @@ class ResumePoint:
         self._context, nodes, corrupt = context, context.nodes, context.corrupt
         self._peers = {name: member.replicas for name, member in nodes.members.items()}
         replies = nodes.ask(dict.fromkeys(context.recovery.roster, messages.ListHoldings()))
-        rewound_after = context.config.resolved.rewind.attempt if context.config.resolved.rewind else 0
-        holdings = {
-            node: [held for held in reply.files if held["part"]["attempt"] > rewound_after]
-            for node, reply in replies.items()
-        }
-        choose = partial(context.run.while_mounted, partial(self._choose, holdings))
-        stored = context.waiter.retry(f"reading {context.run.checkpoints}", choose, final=())
+        holdings = {node: list(filter(self._counts, reply.files)) for node, reply in replies.items()}
+        self.catalog = Catalog(holdings, [], context.claim)
+        self.listing = self.catalog.newest(corrupt.keys())
+        had = context.record.state["checkpoints"].get("shared")
+        last = context.recovery.failures[-1:]
+        # A bad update shows only in the step after it, so that update is replayed too.
+        goes_back = bool(last and last[0].kind == "anomaly" and not last[0].recurred)
+        self._goes_back_for_taint = any(failure.tainted for failure in context.recovery.failures)
+        self._line: list[tuple[Path, Manifest]] | None = None  # of the shared tier. None: it has not been read.
+        self._tainted: list[tuple[Path, Manifest]] = []
+        self._lacks_shared_copy = had == self.step
+        if goes_back or self._goes_back_for_taint or not self._is_newest_in_memory(had or 0):
+            stored = context.waiter.retry(f"reading {context.run.checkpoints}", self._read_shared, final=())
+        else:
+            stored = self._glance_at_shared() if had == self.step else []
         for entry in stored:
             if entry.problem and entry.step >= self.step and (0, entry.step) not in corrupt:
                 self._give_up_on((0, entry.step), entry.problem)
-        had = context.record.state["checkpoints"].get("shared")
         if not self.listing and (corrupt or had):
-            found = "; ".join(corrupt.values()) or f"step {had} was saved, and {context.run.checkpoints} is now empty"
-            raise CorruptCheckpointError(
-                f"No checkpoint of this run is good: {found}. Put back a good one, or start afresh in a new run.dir."
-            )
+            self._refuse_to_start_again(had)
         self._newest = self.step
-        last = context.recovery.failures[-1:]
-        if last and last[0].kind == "anomaly" and not last[0].recurred and self._has_present_settings():
-            # A bad update shows only in the step after it, so that update is replayed too.
+        if goes_back and self._has_present_settings():
             self.listing = self.catalog.newest(corrupt.keys(), before=last[0].step) or self.listing
         self._on_disk = self.catalog.best_on_disk(corrupt.keys())
         self._loaded: list[messages.StateLoaded] = []
@@ -58,19 +64,62 @@ class ResumePoint:
         config = self._context.config
         return bool(config.script_name or (self.listing and self.listing.settings == result_settings(config)))
 
-    def _choose(self, holdings: dict[str, list[JsonDict]]) -> list[shared.Stored]:
+    def _counts(self, holding: JsonDict) -> bool:
+        attempt, rewind = holding["part"]["attempt"], self._context.config.resolved.rewind
+        is_rewound = rewind is not None and attempt <= rewind.attempt
+        return not (is_rewound or self._context.recovery.is_tainted(attempt, holding["part"]["step"]))
+
+    def _is_newest_in_memory(self, last_shared: int) -> bool:
+        """Whether the run can go on from memory, with no wait for shared storage."""
+        if not self.listing or self.step < last_shared or self.step in self._context.awaited:
+            return False
+        return self.catalog.is_in(self.listing.key, "memory", "peer")
+
+    def _glance_at_shared(self) -> list[shared.Stored]:
+        try:
+            return self._take_shared(*storage.within(_GLANCE_SECONDS, self._survey))
+        except OSError as error:
+            log.info("Going on from memory, without the shared tier's copy: %s.", storage.reason(error))
+            return []
+
+    def _read_shared(self) -> list[shared.Stored]:
         """Raises OSError if a checkpoint that is unavailable may be newer than all that can be read."""
-        context = self._context
-        stored, unavailable = shared.survey(context.run.checkpoints, context.run.id)
-        stored = checkpoints.not_abandoned(stored, context.config)
-        self._line = shared.current(stored)
-        self.catalog = Catalog(holdings, self._line, context.attempt)
-        self.listing = self.catalog.newest(context.corrupt.keys())
-        self._lacks_shared_copy = self.step in unavailable
+        stored, unavailable = self._survey()
+        stored = self._take_shared(stored, unavailable)
         for step, error in unavailable.items():
-            if step > self.step or (step == self.step and step in context.awaited):
+            if step > self.step or (step == self.step and step in self._context.awaited):
                 raise error
         return stored
+
+    def _survey(self) -> tuple[list[shared.Stored], dict[int, OSError]]:
+        run = self._context.run
+        return run.while_mounted(partial(shared.survey, run.checkpoints, run.id))
+
+    def _take_shared(self, stored: list[shared.Stored], unavailable: dict[int, OSError]) -> list[shared.Stored]:
+        context = self._context
+        stored = checkpoints.not_abandoned(stored, context.config)
+        found = [(entry.path, entry.manifest) for entry in stored if entry.manifest]
+        self._tainted = [(path, listing) for path, listing in found if context.recovery.is_tainted(*listing.key)]
+        tainted_paths = {path for path, _ in self._tainted}
+        self._line = shared.current([entry for entry in stored if entry.path not in tainted_paths])
+        self.catalog.add_stored(self._line)
+        self.listing = self.catalog.newest(context.corrupt.keys())
+        self._lacks_shared_copy = self.step in unavailable
+        return stored
+
+    def _refuse_to_start_again(self, had: int | None) -> None:
+        """Returns only if silent corruption may have begun before the run's first checkpoint."""
+        context = self._context
+        found = "; ".join(context.corrupt.values())
+        if not found and context.recovery.tainted:
+            trusted = context.recovery.tainted[-1][1]
+            if (context.record.state["first_saved"] or 0) > trusted:
+                return
+            found = f"the steps after {trusted} may be wrong, and no earlier one is left"
+        found = found or f"step {had} was saved, and {context.run.checkpoints} is now empty"
+        raise CorruptCheckpointError(
+            f"No checkpoint of this run is good: {found}. Put back a good one, or start afresh in a new run.dir."
+        )
 
     @property
     def step(self) -> int:
@@ -78,12 +127,19 @@ class ResumePoint:
 
     @property
     def last_shared(self) -> int:
+        if self._line is None:
+            return min(self.step, int(self._context.record.state["checkpoints"].get("shared", 0)))
         usable = (m.step for _, m in self._line if m.step <= self.step and m.key not in self._context.corrupt)
         return max(usable, default=0)
 
     @property
     def slot(self) -> int | None:
         return self.catalog.slot(self.listing.key) if self.listing else None
+
+    @property
+    def replicated(self) -> Key | None:
+        """The step that the peer tier keeps until it has a newer one."""
+        return self.catalog.best_replicated(self.listing.key, self._context.corrupt.keys()) if self.listing else None
 
     def last_saves(self) -> dict[str, tuple[int, float]]:
         """By tier: its last step, and that save's age in seconds."""
@@ -107,8 +163,20 @@ class ResumePoint:
     def loaded(self, message: messages.StateLoaded, device: str) -> None:
         self._loaded.append(message)
         if len(self._loaded) == self._context.ranks:
+            self._withdraw_tainted()
             self._announce(device)
             self._context.nodes.tell_all(messages.PruneLocal((0, 0), (self._context.attempt, -1), keep=self._on_disk))
+
+    def _withdraw_tainted(self) -> None:
+        """Only now that an earlier state has loaded. One that stays is passed over, but commands would take it."""
+        record = self._context.record
+        for path, listing in self._tainted:
+            try:
+                shared.withdraw(path, listing)
+            except OSError as error:
+                record.event("warning", f"{path} may hold wrong numbers, and could not be removed: {error}")
+        if self._goes_back_for_taint and not self.listing:
+            record.update(first_saved=None)
 
     def _announce(self, device: str) -> None:
         record, ranks, step = self._context.record, self._context.ranks, self.step
@@ -122,7 +190,7 @@ class ResumePoint:
         again = f" Steps to take again: {lost}." if lost else ""
         if self.listing:
             far = max((tier for message in self._loaded for tier in message.tiers), key=NEARNESS.index)
-            replicas = sorted(message.rank for message in self._loaded if "replica" in message.tiers)
+            replicas = sorted(message.rank for message in self._loaded if {"peer", "replica"} & set(message.tiers))
             tier = "local" if far == "replica" else far
             note = f" ({len(replicas)} of them from another node's copy)" if replicas else ""
             text = f"Resumed from step {step}, from the {tier} tier, on {where}{note}.{again}"
@@ -131,7 +199,7 @@ class ResumePoint:
             config = self._context.config
             fresh = "the script's own initial state" if config.script_name else "fresh weights"
             origin = config.run.init_from or (config.model.source if config.model.is_pretrained else fresh)
-            unsaved = " No step had been saved." if lost else ""
+            unsaved = " No step had been saved." if lost and not self._goes_back_for_taint else ""
             record.event("start", f"Started from {origin} on {where}.{unsaved}{again}", **about)
         if (rewind := self._context.config.resolved.rewind) and step < rewind.step:
             text = f"The run was to go on from step {rewind.step}. Its changes now apply from step {step} on."
@@ -141,7 +209,7 @@ class ResumePoint:
             text = f"The metrics lack steps {first} to {step}: the job ended before it could write them."
             record.event("warning", text, first_step=first, last_step=step)
         for tier, had in record.state["checkpoints"].items():
-            if had > self._newest:
+            if had > self._newest and not self._goes_back_for_taint:
                 record.event(
                     "checkpoint_lost", f"Step {had} of the {tier} tier is gone or damaged.", tier=tier, step=had
                 )

@@ -7,12 +7,14 @@ import shutil
 import time
 import traceback
 from collections import defaultdict
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
 from keepstep import faults
 from keepstep.checkpoint import manifest, shared
+from keepstep.checkpoint.copies import remote
 from keepstep.checkpoint.manifest import Key, Manifest
 from keepstep.protocol import messages
 from keepstep.run import storage
@@ -23,6 +25,7 @@ from launch.leader.context import Context
 from launch.leader.nodes import NodeLost
 from launch.leader.outages import ALONE_SECONDS
 from launch.leader.resume import ResumePoint
+from launch.recovery.policy import RecoveryState
 
 _REMIND_SECONDS = 60
 _RETRY_SECONDS = 2
@@ -39,12 +42,15 @@ class _CopyFailed(Exception):
 class Saves:
     """One attempt's saves. Each tier has a thread, so neither waits for the other."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, roster: Callable[[], RecoveryState] | None = None) -> None:
+        """`roster` gives the present one, if that may change."""
+        self._roster = roster or (lambda: context.recovery)
         self._context, self._run, self._nodes, self._record = context, context.run, context.nodes, context.record
         self._retention = context.config.checkpoint.shared
         self._sealed: dict[int, list[messages.SnapshotReady]] = defaultdict(list)
         self._threads = {tier: ThreadPoolExecutor(1) for tier in ("local", "shared")}
         self._reported = dict.fromkeys(self._threads, 0.0)
+        self._stood_in_for: set[str] = set()
         self._open = True
 
     def snapshot_ready(self, message: messages.SnapshotReady) -> None:
@@ -86,7 +92,7 @@ class Saves:
         try:
             (self._save_shared if tier == "shared" else self._save_local)(listing, copies)
         except NodeLost:
-            if tier == "shared" or not self._nodes.members.keys() >= set(self._context.recovery.active):
+            if not self._nodes.members.keys() >= set(self._context.recovery.active):
                 return False  # that ends the attempt
             error = "the spare that was to hold the replica is lost"
         except _CopyFailed as failure:
@@ -102,10 +108,14 @@ class Saves:
             self._reported[tier], self._context.saved_at[tier] = 0, began
             self._record.update(checkpoints={tier: listing.step}, copy_seconds={tier: seconds})
             if tier == "shared":
+                if self._record.state["first_saved"] is None:
+                    self._record.update(first_saved=listing.step)
                 text = f"Saved step {listing.step} ({show_size(listing.bytes)}, {seconds:.1f} s in the background)."
                 self._record.event("checkpoint", text, **about, bytes=listing.bytes, seconds=seconds)
                 self._context.committed.set()
                 prune(self._context)
+                if listing.final or self._record.state["first_saved"] <= listing.trusted_step:
+                    shutil.rmtree(self._run.init, ignore_errors=True)  # a branch will not go back to its parent's step
         else:
             if time.time() - self._reported[tier] > _REMIND_SECONDS:
                 self._reported[tier] = time.time()
@@ -116,9 +126,9 @@ class Saves:
         return retryable
 
     def _save_shared(self, listing: Manifest, copies: Copies) -> None:
-        root, attempt = self._run.checkpoints, self._context.attempt
+        root, attempt = self._run.checkpoints, self._context.claim
         shared.make_folder(shared.staging(root, (attempt, listing.step)))
-        self._copy("shared", copies)
+        self._copy_to_shared(copies)
         self._record.make_durable()
         stored, _ = shared.survey(root, self._run.id)  # one that is missed can only make one milestone too many
         line = [earlier for _, earlier in shared.current(stored)]
@@ -129,44 +139,72 @@ class Saves:
         faults.point("commit", step=listing.step)
         shared.commit(root, replace(listing, milestone=milestone), attempt)
 
+    def _copy_to_shared(self, copies: Copies) -> None:
+        """If a few nodes alone cannot write, the holders of their replicas do it for them."""
+        few = max(1, len(self._roster().roster) // 4)
+        waiting = self._context.outages.waiting()
+        stuck = waiting & {node for node, _, _ in copies} if len(waiting) <= few else set()
+        if not self._can_stand_in(stuck):
+            stuck = set()
+        failures = self._order("shared", [copy for copy in copies if copy[0] not in stuck])
+        stuck |= failures.keys()
+        if failures and not (len(stuck) <= few and self._can_stand_in(stuck)):
+            raise next(iter(failures.values()))
+        if not stuck:
+            return
+        if again := self._order("shared", self._by_holders([copy for copy in copies if copy[0] in stuck])):
+            raise next(iter((failures or again).values()))
+        holders = self._nodes.holders(self._roster())
+        for node in sorted(stuck - self._stood_in_for):
+            text = f"{holders.get(node)} writes the checkpoints' files of {node}, which cannot use the shared storage."
+            self._record.event("warning", text, node=node)
+        self._stood_in_for = stuck
+
+    def _can_stand_in(self, stuck: Collection[str]) -> bool:
+        holders = self._nodes.holders(self._roster()) if stuck else {}
+        return all(node in holders and holders[node] not in stuck for node in stuck)
+
     def _save_local(self, listing: Manifest, copies: Copies) -> None:
         self._copy("local", copies)
-        recovery = self._context.recovery
-        spares = [node for node in recovery.spares if node in self._nodes.members]
-        order = recovery.active if len(recovery.active) > 1 else (*recovery.active, *spares[:1])
-        if distance := len(order) // 2:  # neighbours in the scheduler's order tend to share a rack
-            partner, members = {node: order[i - distance] for i, node in enumerate(order)}, self._nodes.members
-            if not members.keys() >= set(order):
-                raise NodeLost
-            replicas = []
-            for node, part, _ in copies:
-                place = {"node": node, "address": members[node].replicas, "key": listing.key}
-                replicas.append((partner[node], part, place | {"rank": part["files"][0]["rank"]}))
-            self._copy("local", replicas)
+        if self._nodes.holders(self._roster()):
+            self._copy("local", self._by_holders([(node, part, {"tier": "local"}) for node, part, _ in copies]))
         if self._open:
             self._nodes.tell_all(messages.PruneLocal((0, 0), listing.key, keep=listing.key))
 
+    def _by_holders(self, copies: Copies) -> Copies:
+        """The same copies, made by each node's holder, which reads them from that node."""
+        holders, members, moved = self._nodes.holders(self._roster()), self._nodes.members, []
+        for node, part, place in copies:
+            if node not in members or node not in holders:
+                raise NodeLost
+            key, rank = (part["attempt"], part["step"]), part["files"][0]["rank"]
+            moved.append((holders[node], part, remote(place, node, members[node].replicas, key, rank)))
+        return moved
+
     def _copy(self, tier: str, copies: Copies) -> None:
-        orders: dict[str, messages.CopyFiles] = defaultdict(lambda: messages.CopyFiles(tier, self._context.attempt, []))
+        for failure in self._order(tier, copies).values():
+            raise failure
+
+    def _order(self, tier: str, copies: Copies) -> dict[str, _CopyFailed]:
+        """Returns the failures, by node."""
+        orders: dict[str, messages.CopyFiles] = defaultdict(lambda: messages.CopyFiles(tier, self._context.claim, []))
         for node, part, place in copies:
             orders[node].files.append({"part": part, "place": place})
-        for node, result in self._nodes.ask(orders, seconds=None).items():  # the copier has its own deadline
-            if result.error:
-                raise _CopyFailed(f"{result.error} (on {node})", result.retryable)
+        results = self._nodes.ask(orders, seconds=None)  # the copier has its own deadline
+        failed = {node: result for node, result in results.items() if result.error}
+        return {node: _CopyFailed(f"{result.error} (on {node})", result.retryable) for node, result in failed.items()}
 
     def _discard(self, tier: str, key: Key) -> None:
         if tier == "local":
             self._nodes.tell_all(messages.PruneLocal(key, key, keep=None))
         else:
             with suppress(OSError):  # the next try writes over it, and the next attempt clears it
-                shared.remove(shared.staging(self._run.checkpoints, (self._context.attempt, key[1])))
+                shared.remove(shared.staging(self._run.checkpoints, (self._context.claim, key[1])))
 
 
 def prune(context: Context) -> None:
-    """Call it only once the run has a checkpoint of its own."""
     run = context.run
     try:
         shared.prune(run.checkpoints, run.id, context.config.checkpoint.shared.keep, context.corrupt.keys())
-        shutil.rmtree(run.init, ignore_errors=True)  # a branch no longer needs its parent's checkpoint
     except OSError as error:
         context.record.event("warning", f"Old checkpoints could not be pruned: {error}")

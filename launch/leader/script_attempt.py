@@ -17,7 +17,7 @@ from launch import processes
 from launch.leader.alarms import Alarms
 from launch.leader.attempt import Attempt
 from launch.leader.context import Context
-from launch.leader.spares import Spares
+from launch.leader.roster import Roster
 from launch.recovery import diagnosis
 from launch.recovery.policy import Failure
 from trainer.config import Checkpoint
@@ -28,8 +28,8 @@ _ATTACH_SECONDS = 300
 
 
 class ScriptAttempt(Attempt):
-    def __init__(self, context: Context, alarms: Alarms, spares: Spares) -> None:
-        super().__init__(context, alarms, spares)
+    def __init__(self, context: Context, alarms: Alarms, roster: Roster) -> None:
+        super().__init__(context, alarms, roster)
         self._rules = context.config.script
         self._has_steps = context.record.last_step > 0  # so the script attaches, though it may not have yet
         if not self._has_steps:
@@ -56,16 +56,22 @@ class ScriptAttempt(Attempt):
         has_finished = all(self._saved.values()) if self._is_attached else not self._is_stopping
         return self.done and has_finished and not self._timed_out
 
-    def run(self) -> Failure | None:
-        failure = super().run()
+    def run(self, running: messages.Running | None = None) -> Failure | None:
+        failure = super().run(running)
         if self.is_complete:
             self._warn_of_unused_tiers()
         return failure
 
+    def _adopt(self, running: messages.Running) -> None:
+        periods = self.step
+        super()._adopt(running)
+        if not self._has_steps:
+            self.step, self._period_began = periods, clock.now()
+
     def _start(self) -> None:
         periods = self.step
         super()._start()
-        self._has_steps |= self._resume.listing is not None
+        self._has_steps |= bool(self._resume and self._resume.listing)
         if not self._has_steps:
             self.step = periods
 
@@ -81,6 +87,7 @@ class ScriptAttempt(Attempt):
             case messages.TrainingDone():
                 self._saved[message.rank] = message.final
             case messages.ModuleImported():
+                self._context.imports.setdefault(message.module, message)
                 self._nodes.tell_all(message)
             case messages.PreloadingEnded():
                 log.info("A restart repeats the script's imports from here on: %s.", message.cause)

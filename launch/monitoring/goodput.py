@@ -38,6 +38,7 @@ _LISTED_EVENTS = (
         "no_room",
     ),
     *("storage_unavailable", "storage_available", "handover", "suspended"),
+    *("spare_joined", "grown", "mismatch"),
 )
 _HOW_DETECTED = {
     "crash": "Its agent saw it at once.",
@@ -46,6 +47,7 @@ _HOW_DETECTED = {
     "memory": "The worker or its agent reported it.",
     "hang": "No step ended in time.",
     "anomaly": "Each step's loss and gradient are checked.",
+    "miscomputed": "Other nodes did the same work.",
     "lost": "Its heartbeat stopped.",
 }
 
@@ -99,7 +101,7 @@ class GoodputLedger:
         if kind == "job_started":
             phase = "restart" if self.recovering else "startup"
             self._advance(event["since"], self._idle_cause("detection"), then=phase)
-        elif kind == "restart" and event["failure"] in ("paused", "unfit"):
+        elif kind == "restart" and event["failure"] in ("paused", "unfit", "disputed"):
             self._advance(now, self._idle_cause("checkpoint"), then="restart")
             self._incident(event, event["failure"])
         elif kind == "restart" or (kind == "new_job" and "cause" in event):  # the latter: a job lost its leader
@@ -117,6 +119,8 @@ class GoodputLedger:
             self._advance(now, "startup" if self.phase == "script" else self._idle_cause("restart"), then="compile")
             if self.recovering:
                 self._last_failure()["steps_lost"] = event["steps_lost"]
+        elif kind == "grown":
+            self._advance(now, self._idle_cause("checkpoint"), then="restart")
         elif kind == "script_started":
             self._advance(now, self._idle_cause("restart"), then="script")
             self.recovering = False

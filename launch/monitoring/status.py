@@ -48,7 +48,8 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
         ledger.close(time.time(), dead_since=None if live else record.get("time", 0))
     pace = statistics.median(row["seconds"] for row in recent) if rows else None
     has_estimate = state not in jobs.ENDED and not config.script_name
-    saved = {"memory": ours and record.get("snapshot"), **record.get("checkpoints", {})}
+    in_memory = {"memory": record.get("snapshot"), "peer": record.get("replicated")} if ours else {}
+    saved = in_memory | record.get("checkpoints", {})
     return {
         "run": str(run.path),
         "state": state,

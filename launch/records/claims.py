@@ -8,7 +8,7 @@ from typing import Any
 
 from keepstep.protocol.channel import Address
 from keepstep.run import files, storage
-from launch.recovery.policy import Failure, RecoveryState
+from launch.recovery.policy import Dispute, Failure, RecoveryState
 from trainer.folder import RunFolder
 
 
@@ -48,7 +48,8 @@ def superseded(run: RunFolder, number: int) -> bool:
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: _tuples(value) for name, value in fields.items()}
+    fields = {name: _tuples(value) for name, value in fields.items()}
+    return fields | {"dispute": Dispute(*fields["dispute"])} if fields.get("dispute") else fields
 
 
 def _tuples(value: Any) -> Any:

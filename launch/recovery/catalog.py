@@ -6,15 +6,14 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
-from keepstep.checkpoint import manifest
+from keepstep.checkpoint import copies, manifest
 from keepstep.checkpoint.manifest import Key, Manifest
 from keepstep.checkpoint.regions import FileIndex, Regions
 from keepstep.checkpoint.rows import Spans
 from keepstep.protocol.channel import Address
 from keepstep.run.files import JsonDict
 
-NEARNESS = ("memory", "local", "replica", "shared")
-_REPLICAS_OFFERED = 2
+NEARNESS = ("memory", "peer", "local", "replica", "shared")
 
 
 class Catalog:
@@ -22,7 +21,7 @@ class Catalog:
         self, holdings: Mapping[str, Sequence[JsonDict]], stored: Sequence[tuple[Path, Manifest]], attempt: int
     ) -> None:
         """`holdings` is what each node has in memory and on its disk, and `stored` the shared tier."""
-        self._stored = {listing.key: path for path, listing in stored}
+        self._stored: dict[Key, Path] = {}
         self._held: dict[Key, dict[int, list[tuple[str, JsonDict]]]] = defaultdict(lambda: defaultdict(list))
         parts: dict[Key, list[Manifest]] = defaultdict(list)
         for node, held in holdings.items():
@@ -31,9 +30,13 @@ class Catalog:
                 if part.attempt < attempt:  # else the run folder was put back to an earlier state
                     parts[part.key].append(part)
                     self._held[part.key][part.files[0].rank].append((node, holding["place"]))
-        merged = [*map(manifest.merge, parts.values()), *(listing for _, listing in stored)]
-        self._whole = {listing.key: listing for listing in merged if listing.whole}
+        self._whole = {listing.key: listing for listing in map(manifest.merge, parts.values()) if listing.whole}
         self._indexes: dict[Key, FileIndex] = {}
+        self.add_stored(stored)
+
+    def add_stored(self, stored: Sequence[tuple[Path, Manifest]]) -> None:
+        self._stored |= {listing.key: path for path, listing in stored}
+        self._whole |= {listing.key: listing for _, listing in stored if listing.whole}
 
     def newest(self, unusable: Set[Key], before: float = math.inf) -> Manifest | None:
         keys = [key for key in self._whole.keys() - unusable if key[1] < before]
@@ -48,11 +51,21 @@ class Catalog:
     def best_on_disk(self, unusable: Set[Key]) -> Key | None:
         """The step for the local tier to keep: the newest that has all its replicas, or else all its files."""
 
-        def copies(key: Key) -> int:
+        def count(key: Key) -> int:
             ranks = (self._held[key][rank] for rank in range(self._whole[key].ranks))
             return min(2, *(sum(place["tier"] == "local" for _, place in places) for places in ranks))
 
-        return max(filter(copies, self._whole.keys() - unusable), key=lambda key: (copies(key), key), default=None)
+        return max(filter(count, self._whole.keys() - unusable), key=lambda key: (count(key), key), default=None)
+
+    def is_in(self, key: Key, *tiers: str) -> bool:
+        """Whether each of a step's files is in one of these tiers of the nodes."""
+        ranks = (self._held[key][rank] for rank in range(self._whole[key].ranks))
+        return all(any(place["tier"] in tiers for _, place in places) for places in ranks)
+
+    def best_replicated(self, resumed: Key, unusable: Set[Key]) -> Key:
+        """The step for the peer tier to keep: the newest that would outlast a node's loss, or else the one resumed."""
+        keys = (key for key in self._whole.keys() - unusable if key <= resumed)
+        return max((key for key in keys if self.is_in(key, "memory") and self.is_in(key, "peer")), default=resumed)
 
     def slot(self, key: Key) -> int | None:
         """Where the nodes that still have this step in memory hold it. It is the same slot on all."""
@@ -83,13 +96,11 @@ class Catalog:
             ranks = self._indexes[key].meeting(rows, regions or {})
         files = tuple(listing.files[rank] for rank in ranks)
         for file in files:
-            held = self._held[key][file.rank]
-            holders = [holder for holder, place in held if holder != node and place["tier"] == "local"]
-            where = {"key": key, "rank": file.rank}
-            places[file.name] = [
-                *(place for holder, place in held if holder == node),
-                *({"node": holder, "address": peers[holder], **where} for holder in holders[:_REPLICAS_OFFERED]),
-            ]
+            held = sorted(self._held[key][file.rank], key=lambda found: NEARNESS.index(found[1]["tier"]))
+            places[file.name] = [place for holder, place in held if holder == node]
+            places[file.name] += (
+                copies.remote(place, holder, peers[holder], key, file.rank) for holder, place in held if holder != node
+            )
             if folder := self._stored.get(key):
                 places[file.name].append({"tier": "shared", "path": str(folder / file.name)})
         return {"manifest": replace(listing, files=files).plain(), "places": places}

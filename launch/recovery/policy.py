@@ -9,12 +9,22 @@ workers, `Alarms.after_save` for unhealthy and slow nodes, and `Rendezvous` for 
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 _STRIKES = 3
 _STRIKE_SECONDS = 86400
 _STORAGE_RESTARTS = 60  # with no new step. They are up to a minute apart, and apart from recovery.max_restarts.
 _STORAGE_ALONE = 5  # errors of storage in a row on one node, before a spare is tried
+
+Result = tuple[str, tuple[str, ...], int]  # a piece of work, the nodes that did it together, and its checksum
+
+
+class Dispute(NamedTuple):
+    """Two nodes disagree on a step. A spare is to compute it too."""
+
+    step: int
+    ranks: int
+    results: tuple[Result, ...]
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,8 @@ class Failure:
         "anomaly",  # a step was not finite, or spiked
         "lost",  # nodes fell silent
         "unfit",  # nodes are alive, and must leave
+        "miscomputed",  # nodes compute wrong numbers, and must leave
+        "disputed",  # this node or another does
         "paused",  # the job's time is up
     ]
     step: int  # the last that was finished
@@ -46,6 +58,8 @@ class Failure:
     listed: tuple[str, ...] = ()  # and those that leave only because they are excluded already
     batch: int = 0  # the samples in an anomaly's batch
     is_slow: bool = False  # the unfit node leaves as a straggler
+    tainted: tuple[int, int] | None = None  # an attempt, and the step after which its results are in doubt
+    dispute: Dispute | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,12 @@ class RecoveryState:
     skipped: tuple[int, ...] = ()
     accepted: tuple[int, ...] = ()  # spikes that are trained on
     left_as_slow: tuple[tuple[int, str], ...] = ()  # in this job: a position among the active nodes, and who left it
+    tainted: tuple[tuple[int, int], ...] = ()  # see `is_tainted`
+    dispute: Dispute | None = None
+
+    def is_tainted(self, attempt: int, step: int) -> bool:
+        """Whether a node that computes wrong numbers may have had a part in this checkpoint."""
+        return any(attempt <= last_attempt and step > trusted for last_attempt, trusted in self.tainted)
 
     @property
     def roster(self) -> tuple[str, ...]:
@@ -101,6 +121,8 @@ def decide(known: RecoveryState, failure: Failure, limits: Limits, now: float) -
     state = known
     if failure.step > state.best_step:
         state = replace(state, best_step=failure.step, failures=(), suspects=(), suspect_batch=None)
+    if failure.tainted:
+        state = replace(state, tainted=(*state.tainted, failure.tainted), dispute=None)
     earlier = [f for f in state.failures if f.kind != "storage"]  # errors of storage have their own budget
     same = [f for f in state.failures if _is_repeat(f, failure)]
     state = replace(state, failures=(*state.failures, failure))
@@ -134,6 +156,10 @@ def decide(known: RecoveryState, failure: Failure, limits: Limits, now: float) -
         return state, Plan("new_job", "Moving to a new job.")
     if failure.kind in ("lost", "unfit"):
         return _replace_unfit(state, failure, limits, now)
+    if failure.kind == "miscomputed":
+        return _without(state, failure.nodes, limits, exclude=failure.nodes)
+    if failure.kind == "disputed":
+        return _call_spare(state, failure)
     if failure.recurred and not (failure.nodes and limits.blames):
         text = f", and {len(state.skipped)} batches have been skipped (recovery.max_skipped_batches). {_DIVERGED}"
         return _bad_data(state, failure, limits) or _give_up(state, failure, text)
@@ -146,6 +172,24 @@ def drop_spares(state: RecoveryState, failure: Failure, limits: Limits, now: flo
     """`decide`, for spares that are lost or unfit. The ranks stay as they are, so it counts as no restart."""
     after, plan = _replace_unfit(state, failure, limits, now)
     return after, Plan("restart", f"Training goes on. Spares left: {len(after.spares)}.", plan.exclude)
+
+
+def grow(state: RecoveryState, limits: Limits) -> RecoveryState:
+    """Gives ranks to spares, as far as the run has fewer nodes than it asks for, and its layout fits."""
+    usable = min(limits.nodes, len(state.roster) - len(state.roster) % limits.unit)
+    if usable <= len(state.active):
+        return state
+    return replace(state, active=state.roster[:usable], spares=state.roster[usable:])
+
+
+def _call_spare(state: RecoveryState, failure: Failure) -> tuple[RecoveryState, Plan]:
+    """One of the two nodes changes places with a spare, and is not blamed."""
+    if not state.spares:  # it has been lost since
+        return state, Plan("restart", "Restarting the workers.")
+    (node,), (spare, *others) = failure.nodes, state.spares
+    active = tuple(spare if name == node else name for name in state.active)
+    state = replace(state, active=active, spares=(*others, node), dispute=failure.dispute)
+    return state, Plan("restart", f"{spare} takes the place of {node}, to tell which is wrong.")
 
 
 def _is_repeat(earlier: Failure, failure: Failure) -> bool:

@@ -6,7 +6,7 @@ scheduler that has no queue and cannot be asked anything.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -74,6 +74,9 @@ class Scheduler:
         """Returns whether the scheduler took the request."""
         return False
 
+    def enter(self, job: Job, round_: str) -> None:
+        """Makes `schedulers.detect` give that job, in the process of an agent that joins it from outside."""
+
     def array(self, home: RunFolder, config: Config, name: str, tasks: int, command: str) -> TaskArray:
         raise NotImplementedError
 
@@ -108,6 +111,7 @@ class Allocation:
     # What the scheduler says of this process. The flags of `keepstep agent` take precedence.
     node_name: str | None = None
     node_index = 0
+    rack = ""  # the same for nodes that may fail together
     round = "0"  # the same for all agents that were started together, and for no others
     cores: int | None = None
     memory_bytes: int | None = None
@@ -139,6 +143,20 @@ class Allocation:
     def rescue(self, run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
         """Like `hand_on`, for a job that may have no leader left. Returns whether this call has handed the run on."""
         return False
+
+    def spare_request(self, run: RunFolder, config: Config, job: int, avoid: Sequence[str]) -> Callable[[], str]:
+        """Reads the run folder, and returns a call that asks for one node to run `keepstep agent RUN --join`.
+
+        That call needs no storage. It returns the request's id, or raises UserError. Only if `managed`.
+        """
+        raise NotImplementedError
+
+    def live_spares(self, ids: Collection[str]) -> set[str] | None:
+        """The requests that are still queued or running. None if the scheduler does not answer."""
+        return None
+
+    def cancel_spares(self, ids: Collection[str]) -> None:
+        """Withdraws these requests."""
 
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
         """The number of this job's record. A job that was requeued may have a newer one than it was submitted with."""

@@ -99,6 +99,9 @@ def test_one_nodes_outage_blames_nobody_and_a_leader_hands_over(mounted_run, und
     with run.outage(outage("ESTALE", follower)):
         run.advance(10)
         run.wait(lambda: follower in (run.status()["cause"] or ""))
+        run.advance(12)
+        run.saved("shared", 12)
+        assert f"writes the checkpoints' files of {follower}" in run.events("warning")[-1]["text"]
     assert not run.events("handover")
 
     with run.mount.failing(outage("stall", first)):
@@ -107,7 +110,7 @@ def test_one_nodes_outage_blames_nobody_and_a_leader_hands_over(mounted_run, und
         assert run.leader() != first
         assert run.rows()[-1]["step"] == 15  # the new leader has written what the old one held
     assert_unharmed(run.finish(), undisturbed)
-    assert not run.restarts()
+    assert not run.restarts() and {row["attempt"] for row in run.rows()} == {1}
 
 
 def test_a_leader_that_is_lost_on_a_full_disk_has_a_successor(mounted_run, undisturbed):
@@ -181,6 +184,22 @@ def test_a_node_that_stays_without_storage_alone_is_replaced(mounted_run):
     with run.mount.failing(outage("ESTALE", victim)):
         run.wait(run.resumes)
     assert run.finish().restarts() == [("unfit", victim)]
+
+
+def test_a_hung_mount_stops_no_save_and_a_restart_from_memory_reads_no_checkpoint(mounted_run, undisturbed):
+    run = start_prefetched(mounted_run(*NODES, "checkpoint.shared.every=8"))
+    follower = min({"node0", "node1", "node2"} - {run.leader()})
+    with run.outage(outage("stall", follower)):
+        run.announcement()
+        run.advance(8)
+        run.saved("shared", 8)
+    run.advance(11)
+    with run.mount.failing({"path": "/step-", "ops": "open|read", "stall": True}):
+        run.signal(1, signal.SIGKILL)
+        run.wait(run.resumes)
+    assert_unharmed(run.finish(), undisturbed)
+    assert run.resumes()[0][1] == "memory"
+    keepstep("checkpoints", run.path, "--verify")
 
 
 def test_a_file_that_stalls_for_all_causes_no_handover_and_a_file_of_samples_holds_up_no_save(mounted_run):

@@ -1,8 +1,12 @@
 """Changes of the roster, and faults of the network, that restart no worker."""
 
+import subprocess
+import sys
+
 import pytest
 
-from tests.harness import keepstep
+from tests import saboteurs
+from tests.harness import STEPS, keepstep
 
 pytestmark = pytest.mark.site
 
@@ -21,6 +25,16 @@ def reset_when_asked(role):
 
     if role == "agent":
         threading.Thread(target=watch, daemon=True).start()
+"""
+
+# A node fails its matrix product once there is a file with its name.
+WRONG_PRODUCT = """
+@faults.at("check")
+def spoil(result):
+    agent = Path(f"/proc/{os.getppid()}/stat").read_text().split()[3]
+    arguments = Path(f"/proc/{agent}/cmdline").read_text().split(chr(0))
+    if (RUN.parent / f"wrong-{arguments[arguments.index('--name') + 1]}").exists():
+        result["right"] = False
 """
 
 
@@ -49,3 +63,81 @@ def test_resets_and_spares_that_leave_restart_nobody(new_run, undisturbed):
     run.finish().assert_same_bits(undisturbed())
     assert run.rows()[-1]["attempt"] == 4 and run.status()["restarts"] == 1
     assert run.status()["excluded_nodes"] == idle[:2]
+
+
+@pytest.fixture
+def join():
+    """Starts an agent that joins a local run."""
+    guests = []
+
+    def start(run, name):
+        command = sys.executable, "-P", "-m", "launch", "agent", run.path, "--join", "--name", name
+        guests.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+        return guests[-1]
+
+    yield start
+    for guest in guests:
+        guest.kill()
+        guest.communicate()
+
+
+def leading_in_turn(*names):
+    """Each term is won by the next of these nodes, since the others stand late."""
+    source = f"""
+        from launch.agent.election import Election
+        def stand(self, term, *args, stand=Election._stand):
+            time.sleep(0 if {names!r}[term - 1 : term] in ((), (self._node.name,)) else 3 if term == 1 else 1)
+            stand(self, term, *args)
+        Election._stand = stand
+    """
+    return saboteurs.at_start("agent", source)
+
+
+def test_leaders_that_hold_no_ranks_are_lost_or_retired_and_no_worker_or_row_with_them(new_run, undisturbed):
+    run = new_run("launcher.procs_per_node=3", "launcher.spares=3", "recovery.node_timeout=4s")
+    run.plant(leading_in_turn("node1", "node2", "node3"))
+    run.start("checkpoint.shared.every=4", until=5)
+    pids = [run.worker(rank)["pid"] for rank in range(3)]
+    frozen = run.agents()["node1"]
+    frozen.suspend()
+    run.advance(10)  # with a save that is due while there is no leader
+    run.saved("shared", 8)
+    keepstep("nodes", "exclude", "node2", "--run", run.path)
+    run.wait(lambda: run.leader() == "node3")
+    run.advance(16)
+    run.saved("shared", 16)
+    assert [run.worker(rank)["pid"] for rank in range(3)] == pids
+    frozen.kill()
+    run.finish().assert_same_bits(undisturbed())
+    assert [(row["attempt"], row["step"]) for row in run.rows()] == [(1, step + 1) for step in range(STEPS)]
+    assert not run.restarts() and [event["nodes"] for event in run.events("spare_lost")] == [["node1"], ["node2"]]
+
+
+def test_a_run_that_has_shrunk_grows_back_with_nodes_that_join_and_pass_their_checks(new_run, undisturbed, join):
+    run = new_run("launcher.nodes=3", "launcher.min_nodes=2", "checkpoint.memory.every=1", "checkpoint.peer.every=1")
+    run.plant(saboteurs.constant("launch.leader.spare_checks", "_REPEAT_SECONDS", 2))
+    run.plant(WRONG_PRODUCT)
+    run.start("checkpoint.local.every=never", "checkpoint.shared.every=never", until=5)
+    run.agents()[max({"node0", "node1", "node2"} - {run.leader()})].kill()
+    run.advance(10)
+    assert "has a node called" in keepstep("agent", run.path, "--join", "--name", run.leader(), code=2)
+
+    (run.home / "wrong-faulty").touch()
+    faulty, good = join(run, "faulty"), join(run, "good")
+    run.wait(lambda: run.events("grown"))
+    assert "dismissed" in faulty.communicate(timeout=120)[0] and "faulty" in run.status()["excluded_nodes"]
+    run.advance(15)
+
+    ageing = join(run, "ageing")
+    run.wait(lambda: len(run.events("spare_joined")) == 2)
+    (run.home / "wrong-ageing").touch()
+    run.wait(lambda: run.events("spare_lost"))
+    assert ageing.wait(60) == 0 and "a wrong answer" in run.events("spare_lost")[0]["cause"]
+
+    good.terminate()  # only that node leaves
+    run.wait(lambda: len(run.resumes()) == 3)
+    run.finish().assert_close(undisturbed())
+    assert [event["ranks"] for event in run.events("resume")] == [2, 3, 2] and run.resumes()[0][1] == "peer"
+    assert [event["steps_lost"] for event in run.events("resume")[1:]] == [0, 0]
+    assert good.wait(60) == 0 and "good" not in run.status()["excluded_nodes"]
+    assert "no job to join" in keepstep("agent", run.path, "--join", "--name", "late", code=2)

@@ -56,6 +56,8 @@ Column = Literal[
 ]
 Cadence = Annotated[int | str, units.every]
 
+_REPLAY_SHARE = 0.0025
+
 
 @dataclass(frozen=True)
 class Run:
@@ -230,6 +232,12 @@ class MemoryTier:
 
 
 @dataclass(frozen=True)
+class PeerTier:
+    every: Cadence = "auto"
+    network_share: Annotated[float, must("above 0, and at most 1", lambda v: 0 < v <= 1)] = 0.1
+
+
+@dataclass(frozen=True)
 class LocalTier:
     every: Cadence = "auto"
     dir: Line | None = None
@@ -251,6 +259,12 @@ class Checkpoint:
     shared: SharedTier = SharedTier()
     on_commit: list[Line] = field(default_factory=list)
     on_commit_timeout: Duration = "1h"
+    peer: PeerTier = PeerTier()
+
+    @property
+    def replicates(self) -> bool:
+        """Whether the peer tier is wanted. It copies the memory tier's snapshots."""
+        return "never" not in (self.peer.every, self.memory.every)
 
 
 @dataclass(frozen=True)
@@ -279,6 +293,7 @@ class Launcher:
     srun: dict[Name, bool | Line] = field(default_factory=dict)
     python: Line | None = None
     dry_run: bool = False
+    replenish: bool = True
 
     @property
     def gpus(self) -> int:
@@ -297,6 +312,12 @@ class Recovery:
     skip_spikes: bool = False
     max_skipped_batches: Natural = 10
     on_event: list[Line] = field(default_factory=list)
+    replay_share: Fraction | None = None
+
+    def replay_interval(self, is_deterministic: bool) -> int | None:
+        """The steps from one replay to the next. None: there are none."""
+        share = _REPLAY_SHARE if self.replay_share is None else self.replay_share
+        return round(1 / share) if share and is_deterministic else None
 
     def silence_allowed(self, nodes: int) -> float:
         return 10 + nodes / 100 if self.node_timeout == "auto" else units.seconds(self.node_timeout)

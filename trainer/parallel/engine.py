@@ -11,7 +11,7 @@ from trainer.parallel.models import LanguageModel
 
 
 class Engine(Protocol):
-    """A model and its optimizer, spread over the ranks. All methods but `state` and `frozen` are collective.
+    """A model and its optimizer, spread over the ranks. All methods but `state`, `weights` and `frozen` are collective.
 
     Losses and norms stay on the device: no method waits for a GPU.
     """
@@ -33,6 +33,9 @@ class Engine(Protocol):
 
     def state(self) -> list[TensorShard]:
         """This rank's share of the weights and the optimizer. Over the ranks, each value appears once."""
+
+    def weights(self) -> list[Tensor]:
+        """All that this rank holds of the weights that train, also where a replica owns it."""
 
     def frozen(self) -> list[TensorShard]:
         """This rank's shards of the frozen weights. They must be filled before the first step."""

@@ -15,7 +15,7 @@ from trainer.parallel.param_shard import local
 
 class Meters:
     def __init__(self, stages: Sequence[LanguageModel], device: torch.device) -> None:
-        self._stages, self.stopwatch = stages, Stopwatch(device)
+        self.stages, self.stopwatch = stages, Stopwatch(device)
         self._blocks = [block for stage in stages for block in stage.blocks]
         self._gradient_hooks: list[RemovableHandle] = []
         self._produced_bad, self._received_bad = torch.zeros(2, dtype=torch.bool, device=device)
@@ -31,9 +31,9 @@ class Meters:
 
     def time_the_gaps(self) -> None:
         """Counts the time between modules as communication. Call it once the sharding hooks are installed."""
-        for module in (*self._stages, *self._blocks):
+        for module in (*self.stages, *self._blocks):
             forward = self._with_backward_edges(module.forward)
-            module.forward = self._timed("compute", forward, "communication") if module in self._stages else forward
+            module.forward = self._timed("compute", forward, "communication") if module in self.stages else forward
             module.register_forward_pre_hook(self._switch_hook("communication"), prepend=True)
 
     def watch_gradients(self) -> None:
@@ -46,7 +46,7 @@ class Meters:
                     watched[id(parameter)] = parameter
                     self._gradient_hooks.append(parameter.register_hook(self._check_produced))
 
-        for module in (*self._stages, *self._blocks):
+        for module in (*self.stages, *self._blocks):
             self._gradient_hooks.append(module.register_forward_pre_hook(watch))
 
     def stop_watching_gradients(self) -> None:

@@ -51,6 +51,12 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
             setattr(module, name, buffer.to(device))
 
 
+def seed_rounding(config: Config, step: int) -> None:
+    """NVFP4's kernels round stochastically."""
+    if config.precision.kind == "nvfp4":
+        torch.cuda.manual_seed(step)
+
+
 def seed_dropout(batch: Batch) -> None:
     """Makes what a model draws in a step the same after a restart."""
     if batch.seed is not None:

@@ -119,6 +119,9 @@ class NativeEngine:
             self._shards = [TensorShard(n, tuple(p.parameter.shape), p.owned, p.own(t)) for n, p, t in self._tensors()]
         return self._shards
 
+    def weights(self) -> list[Tensor]:
+        return [param.weight for param in self._params]
+
     def frozen(self) -> list[TensorShard]:
         held = (param for param in self._spread.holdings() if not param.trains)
         return [TensorShard(WEIGHTS + p.name, tuple(p.parameter.shape), p.box, p.weight) for p in held]

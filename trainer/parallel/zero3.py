@@ -13,6 +13,7 @@ import torch
 from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
+from keepstep import faults
 from keepstep.checkpoint.boxes import stretch
 from keepstep.checkpoint.shards import WEIGHTS, TensorShard
 from keepstep.world import World
@@ -68,6 +69,7 @@ class Zero3Engine:
         self._shards = [shard for n, p in self._parameters.items() for shard in self._shards_of(n, p, self._slices(p))]
 
     def backward(self, batch: Batch) -> Tensor:
+        faults.point("backward", engine=self, batch=batch)
         models.seed_dropout(batch)
         total = torch.zeros((), device=self._world.device)
         for micro in batch:
@@ -97,6 +99,9 @@ class Zero3Engine:
 
     def state(self) -> list[TensorShard]:
         return self._shards
+
+    def weights(self) -> list[Tensor]:
+        return list(self._zero.fp32_partitioned_groups_flat)
 
     def frozen(self) -> list[TensorShard]:
         named: list[tuple[str, Any]] = [(n, p) for n, p in self.model.weights().items() if not p.requires_grad]

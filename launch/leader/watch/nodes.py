@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.3
 
 class Departure(NamedTuple):
     cause: str
-    is_listed: bool = False  # the node is excluded already
+    is_listed: bool = False  # the node is excluded already, or is not to be
     is_slow: bool = False
 
 
@@ -30,6 +30,7 @@ class NodeWatch:
     def __init__(self, job_nodes: int, wake: Callable[[], None], closed: threading.Event) -> None:
         self._job_nodes, self._wake, self._closed = job_nodes, wake, closed
         self.leaving: dict[str, Departure] = {}  # replaced whole, so that any thread may read it
+        self._changing = threading.Lock()
         self._news = queue.SimpleQueue[Callable[[], object]]()
         self._tolerated: set[str] = set()
         self._unhealthy: dict[str, tuple[str, float]] = {}  # by node: why, and when to act
@@ -42,6 +43,12 @@ class NodeWatch:
     def tolerate(self, nodes: Collection[str]) -> None:
         """These stay although they are excluded or unfit, for want of others. Call it before excluding them."""
         self._news.put(partial(self._tolerated.update, nodes))
+
+    def forget(self, node: str) -> None:
+        """A node that has left joins again."""
+        self._news.put(partial(self._tolerated.discard, node))
+        with self._changing:
+            self.leaving = {name: departure for name, departure in self.leaving.items() if name != node}
 
     def unhealthy(self, report: Unhealthy) -> None:
         self._news.put(partial(self._note_unhealthy, report, time.monotonic() + report.settle_seconds))
@@ -58,7 +65,7 @@ class NodeWatch:
             self._judge_unhealthy()
             for node, entry in entries.items():
                 if entry.by_hand or node not in self._tolerated:
-                    self._dismiss(node, Departure(f"{node} is excluded ({entry.evidence})", is_listed=True))
+                    self.dismiss(node, Departure(f"{node} is excluded ({entry.evidence})", is_listed=True))
             if (problem := exclusions.problem) and not last_problem:
                 text = f"The list of exclusions is out of use ({problem}). The run goes by what it last read there."
                 self._record.event("warning", text)
@@ -78,7 +85,7 @@ class NodeWatch:
         self._unhealthy = {}
         if len(causes) <= max(1, self._job_nodes // 4):
             for node, cause in causes.items():
-                self._dismiss(node, Departure(cause))
+                self.dismiss(node, Departure(cause))
         elif not self._warned_of_many:
             self._warned_of_many = True
             self._record.event("warning", f"{min(causes.values())}. So are {len(causes) - 1} more, so all stay.")
@@ -94,15 +101,17 @@ class NodeWatch:
             self._record.event("node_released", f"Released {earlier}: its ranks have more work to do.", node=earlier)
         elif len(state.spares) > len(self.leaving.keys() & set(state.roster)):
             self._record.event("node_slow", f"{cause}.", node=node)
-            self._dismiss(node, Departure(cause, is_slow=True))
+            self.dismiss(node, Departure(cause, is_slow=True))
         else:
             self._record.event("node_slow", f"{cause}. There is no spare for it.", node=node)
             self._tolerated.add(node)
 
-    def _dismiss(self, node: str, departure: Departure) -> None:
-        if node not in self.leaving:
-            self.leaving = {**self.leaving, node: departure}
-            self._wake()
+    def dismiss(self, node: str, departure: Departure) -> None:
+        """Any thread may call it. The node shows in `leaving` at once."""
+        with self._changing:
+            if node not in self.leaving:
+                self.leaving = {**self.leaving, node: departure}
+                self._wake()
 
 
 def _release(node: str, entries: dict[str, Entry]) -> None:

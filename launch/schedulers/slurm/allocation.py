@@ -2,11 +2,12 @@
 
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Self
 
 from launch.schedulers.base import Allocation, JobStatus, NextJob
-from launch.schedulers.slurm import controller, resubmit
+from launch.schedulers.slurm import controller, resubmit, spare_job
 from trainer.config import Config, Launcher
 from trainer.folder import RunFolder
 
@@ -23,6 +24,7 @@ class SlurmAllocation(Allocation):
         self.deadline = job.end
         self.node_name = env.get("SLURMD_NODENAME")
         self.node_index = int(env.get("SLURM_NODEID", 0))
+        self.rack = env.get("SLURM_TOPOLOGY_ADDR", "").rpartition(".")[0]  # the switches above the node
         # A requeued job keeps its id, and must not find the leader of its last round.
         self.round = f"{job.id}-{job.restarts}-{env.get('SLURM_STEP_ID', 0)}"
         self.cores = int(env.get("SLURM_CPUS_PER_TASK", 0)) or None
@@ -57,6 +59,15 @@ class SlurmAllocation(Allocation):
 
     def rescue(self, run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
         return resubmit.rescue(run, job, cause, avoid)
+
+    def spare_request(self, run: RunFolder, config: Config, job: int, avoid: Sequence[str]) -> Callable[[], str]:
+        return partial(spare_job.send, spare_job.prepare(run, config, job, self.deadline, avoid))
+
+    def live_spares(self, ids: Collection[str]) -> set[str] | None:
+        return spare_job.live(ids)
+
+    def cancel_spares(self, ids: Collection[str]) -> None:
+        spare_job.cancel(ids)
 
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
         return resubmit.take_up(run, submitted_as)

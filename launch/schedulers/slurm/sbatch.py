@@ -116,8 +116,13 @@ def submit_array(home: RunFolder, config: Config, name: str, tasks: int, command
     return receipt.id
 
 
-def prepare(run: RunFolder, config: Config, job: int, avoid: Sequence[str], env: Mapping[str, str]) -> Submission:
-    """Builds a job's scripts. An SBATCH_* variable that `env` lacks is taken from the run's last job."""
+def prepare(
+    run: RunFolder, config: Config, job: int, avoid: Sequence[str], env: Mapping[str, str], joins: bool = False
+) -> Submission:
+    """Builds a job's scripts. An SBATCH_* variable that `env` lacks is taken from the run's last job.
+
+    With `joins`, they are for another job, whose agents join that one while it runs.
+    """
     launcher = config.launcher
     options = sbatch_options.of(config, run.path.name)
     variables, env = environment.split(env)
@@ -126,11 +131,12 @@ def prepare(run: RunFolder, config: Config, job: int, avoid: Sequence[str], env:
     if kept := [f"{name}={value}" for name, value in inherited.items() if name in variables]:
         warnings.append(f"The job keeps {', '.join(kept)} from the last one. To drop a variable, set it empty.")
     in_effect = sbatch_options.in_effect(options, variables)
+    flags = ["--job", str(job), "--join"] if joins else ["--job", str(job)]
     plan = batch_script.Plan(
-        agent=processes.command(run, "agent", str(run.path), "--job", str(job), python=launcher.python),
+        agent=processes.command(run, "agent", str(run.path), *flags, python=launcher.python),
         srun=_srun_flags(run, launcher, options),
         setup=_setup(launcher),
-        most_requeues=0 if config.resolved.check_only else config.recovery.max_restarts + 1,
+        most_requeues=0 if config.resolved.check_only or joins else config.recovery.max_restarts + 1,
         logs_output="output" not in in_effect,
         logs_errors="error" not in in_effect,
         in_container=_may_be_in_container(launcher),

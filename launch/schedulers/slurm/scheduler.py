@@ -1,5 +1,7 @@
 """`launcher=slurm`, from a login node: submits, queries and cancels jobs."""
 
+import os
+
 from launch.records.jobs import Job
 from launch.schedulers.base import Console, JobState, Scheduler, TaskArray
 from launch.schedulers.slurm import controller, sbatch
@@ -40,6 +42,12 @@ class SlurmScheduler(Scheduler):
 
     def cancel(self, job: Job, only_queued: bool = False) -> bool:
         return controller.cancel(job, only_pending=only_queued)
+
+    def enter(self, job: Job, round_: str) -> None:
+        """If that agent comes to lead, it must watch, hand on and cancel the run's job, and not its own."""
+        if job.id and round_.startswith(f"{job.id}-"):
+            os.environ |= {"SLURM_JOB_ID": job.id, "SLURM_RESTART_COUNT": round_.split("-")[1]}
+            os.environ.pop("SLURM_JOB_END_TIME", None)
 
     def array(self, home: RunFolder, config: Config, name: str, tasks: int, command: str) -> TaskArray:
         return JobArray(home, config, name, tasks, command)

@@ -1,0 +1,100 @@
+"""What an agent remembers of its workers' attempt, so that a new leader can go on with it and need not restart them."""
+
+import time
+from collections import defaultdict, deque
+
+from keepstep.protocol import messages
+from keepstep.protocol.messages import Message, Report
+from keepstep.run.files import JsonDict
+
+# Any leader takes these at any time.
+_Unconditional = (
+    messages.Reply | messages.SignalReceived | messages.Unhealthy | messages.StorageWait | messages.NodeSample
+)
+# Each leader of the attempt has to know these.
+_Lasting = (
+    messages.WorkersForked
+    | messages.Attached
+    | messages.TrainingDone
+    | messages.WorkerDied
+    | messages.WorkerError
+    | messages.AnomalyFound
+    | messages.Mismatch
+)
+
+
+class RunningAttempt:
+    def __init__(self, start: messages.StartTraining, workers: int, is_script: bool, node_timeout: float) -> None:
+        self._attempt = start.attempt
+        self._row_seconds = 3 * node_timeout  # a leader may have been dead for one timeout before that is noticed
+        self._loading = 0 if is_script and not start.resuming else workers  # ranks. A script may never attach.
+        self._has_store = self._is_ending = False
+        self._is_led = True
+        self._device = ""
+        self._answers = 0  # to its reports, which the leader sends to all nodes
+        self._lasting: list[Report] = []
+        self._phase: list[Report] = []
+        self._events: list[Report] = []  # that no leader has had
+        self._unsaved: defaultdict[tuple[str, int], list[Report]] = defaultdict(list)  # by tier and step
+        self._steps = deque[messages.StepDone]()
+        self._last_given = 0  # the last step that `rows` has returned
+
+    @property
+    def can_go_on(self) -> bool:
+        return self._has_store and self._loading <= 0 and not self._is_ending
+
+    def note_order(self, order: Message) -> None:
+        match order:
+            case messages.StoreAddress():
+                self._has_store = True
+            case messages.Halt() | messages.SaveAndStop():
+                self._is_ending = True
+            case messages.SaveResult() if order.key[0] == self._attempt:
+                self._answers += 1
+                self._unsaved.pop((order.tier, order.key[1]), None)
+            case messages.MismatchVerdict():
+                self._answers += 1
+                self._is_ending |= not order.go_on
+                self._lasting = [report for report in self._lasting if not isinstance(report, messages.Mismatch)]
+
+    def note_report(self, report: Report) -> bool:
+        """Returns whether to send it now."""
+        match report:
+            case messages.StoreOpened():
+                self._device = report.device
+            case messages.StateLoaded():
+                self._loading -= 1
+            case messages.PhaseBegun():
+                self._phase = [report]
+            case messages.Event() if not self._is_led:
+                self._events.append(report)
+            case messages.SnapshotReady():
+                for tier in report.tiers:
+                    ready = messages.SnapshotReady([tier], report.part, report.place, attempt=self._attempt)
+                    self._unsaved[tier, report.part["step"]].append(ready)
+            case messages.StepDone():
+                self._steps.append(report)
+                while self._is_led and self._steps and time.time() - self._steps[0].time > self._row_seconds:
+                    self._steps.popleft()
+            case _ if isinstance(report, _Lasting):
+                self._lasting.append(report)
+        return self._is_led or isinstance(report, _Unconditional)
+
+    def lose_leader(self, unconfirmed: list[Message]) -> None:
+        self._is_led = False
+        self._events += (message for message in unconfirmed if isinstance(message, messages.Event))
+
+    def describe(self) -> messages.Running:
+        return messages.Running(self.can_go_on, self._answers, self._device)
+
+    def rows(self) -> list[JsonDict]:
+        """The latest steps' metrics, which the last leader may not have had."""
+        self._last_given = self._steps[-1].step if self._steps else 0
+        return [step.row() for step in self._steps]
+
+    def adopted(self) -> list[Report]:
+        """Returns the reports that the new leader lacks."""
+        self._is_led, events, self._events = True, self._events, []
+        steps = [step for step in self._steps if step.step > self._last_given]
+        unsaved = [ready for reports in self._unsaved.values() for ready in reports]
+        return [*steps, *self._phase, *events, *unsaved, *self._lasting]

@@ -1,0 +1,55 @@
+"""A job of one node, whose agent joins a running job as a spare, and ends with it."""
+
+import math
+import os
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from keepstep.errors import UserError
+from keepstep.utils import units
+from launch.records import jobs
+from launch.schedulers.slurm import client, controller, environment, sbatch
+from launch.schedulers.slurm.sbatch_options import named
+from trainer.config import Config
+from trainer.folder import RunFolder
+
+_NOT_FOR_SPARES = ("hold", "begin", "dependency", "nodelist", "mail-user", "mail-type", "requeue", "switches")
+_MARGIN_SECONDS = 600  # beyond the main job's end, so that the spare gets no warning before that has
+
+
+def prepare(run: RunFolder, config: Config, job: int, end: float, avoid: Sequence[str]) -> sbatch.Submission:
+    """`end` is the main job's time limit. The job never gets a node of `avoid`, however long it then has to wait."""
+    launcher, current = config.launcher, jobs.read(run, job)
+    options = {name: value for name, value in named(launcher.sbatch).items() if name not in _NOT_FOR_SPARES}
+    known = {row.node for row in controller.node_rows()}  # sbatch refuses other names
+    users_own = options.get("exclude") or current.variables.get("SBATCH_EXCLUDE")
+    exclude = [*filter(None, [users_own]), *(node for node in avoid if node in known)]
+    options |= {"exclude": ",".join(map(str, exclude)), "job-name": f"{current.name}-spare", "no-requeue": True}
+    seconds = min(units.seconds(launcher.time), max(0, end - time.time()) + _MARGIN_SECONDS)
+    launcher = replace(
+        launcher, nodes=1, spares=0, time=f"{math.ceil(seconds)}s", mail_user=None, mail_type=None, sbatch=options
+    )
+    env = current.variables | environment.of_first_job(os.environ)
+    return sbatch.prepare(run, replace(config, launcher=launcher), job, (), env, joins=True)
+
+
+def send(submission: sbatch.Submission) -> str:
+    """Returns the job's id, or raises UserError."""
+    try:
+        return sbatch.send(replace(submission, scripts=submission.scripts[:1])).id
+    except UserError as error:  # its last line is advice for a person who launches
+        raise UserError(" ".join(str(error).splitlines()[:-1]).rstrip(".") + ".") from None
+
+
+def live(ids: Collection[str]) -> set[str] | None:
+    """Those that are queued or running. None if SLURM does not answer."""
+    answer = client.run("squeue", "--noheader", f"--jobs={','.join(ids)}", "--format=%i")
+    if answer.code == 0:
+        return set(answer.output.split())
+    return set() if "Invalid job id" in answer.error else None
+
+
+def cancel(ids: Collection[str]) -> None:
+    if controller.call("scancel", "--quiet", *ids) is None:
+        client.warn(f"The spares' jobs {', '.join(ids)} could not be cancelled. They end as soon as they start.")

@@ -1,0 +1,176 @@
+"""Finds silent data corruption, by comparing what different nodes make of the same work. The leader assigns blame.
+
+A *replay* runs a step's batch once more, with each share on the next node, and compares each share's gradients before
+they are reduced. So one replay covers all ranks. Replicas of the weights are compared before each shared save.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+import xxhash
+from torch import Tensor
+
+from keepstep.protocol import messages
+from keepstep.protocol.client import AlreadyReported
+from keepstep.session import Session
+from trainer.config import Config
+from trainer.config.dims import ParallelDims
+from trainer.data.batches import Batch, Batches
+from trainer.parallel import checksums
+from trainer.parallel.engine import Engine
+from trainer.parallel.models import seed_rounding
+
+Checksums = dict[str, list[tuple[list[int], int]]]  # see `messages.Mismatch`
+
+_EXACT = 2**52 - 1  # the bits of a checksum that are compared. They travel as float64.
+
+
+class CorruptionDetector:
+    def __init__(self, config: Config, engine: Engine, data: Batches, session: Session, last_step: int) -> None:
+        self._config, self._engine, self._data, self._session = config, engine, data, session
+        self._world, self._client, self._last_step = session.world, session.worker.client, last_step
+        self._dims = dims = ParallelDims.of(config, session.world.size)
+        is_deterministic = self._world.device.type == "cpu" or config.train.deterministic
+        self._interval = config.recovery.replay_interval(is_deterministic)
+        self._trusted = int(session.progress.loop.get("trusted", session.step))  # no step up to this is in doubt
+        self._weights_may_differ = False  # that has been reported
+        shares_on_a_node = max(1, config.resolved.procs_per_node // (dims.tp * dims.cp))
+        self._shift = shares_on_a_node if dims.data >= 2 * shares_on_a_node else 1
+        if dims.replicas > 1:
+            session.checkpoints.before_shared_save = self._compare_weights
+        if not is_deterministic and config.recovery.replay_share != 0 and not session.worker.start.restarts:
+            self._announce(
+                "No step is replayed to find a GPU that computes wrong numbers, since that needs "
+                "train.deterministic=true. Gradients are only checked to be finite."
+            )
+
+    @contextmanager
+    def checking(self, step: int, batch: Batch) -> Iterator[None]:
+        """Goes around a step's backward pass. If a replay is due, that comes first, and leaves no trace."""
+        if not self._is_due(step):
+            yield
+            return
+        passes = {self._shift: self._replay(step, batch, self._shift)}
+        with checksums.of_backward(self._engine.meters.stages, self._world.device) as own:
+            yield
+        passes[0] = self._gather(own)
+        is_disputed = step == self._session.worker.start.disputed_step
+        if not (is_disputed or self._compared(passes)):
+            self._trusted = step if step == self._last_step else step - 1
+            return
+        self._engine.discard()
+        if not self._compare_weights(step - 1):  # else those explain it
+            if self._dims.data >= 3 * self._shift:
+                passes[2 * self._shift] = self._replay(step, batch, 2 * self._shift)
+            self._report(step, "gradients", self._compared(passes, everything=is_disputed))
+        self._run(step, batch)
+
+    def plain(self) -> dict[str, Any]:
+        """For a manifest's `loop`. Retention keeps the last checkpoint that is not in doubt."""
+        return {"trusted": self._trusted} if self._interval else {}
+
+    def _is_due(self, step: int) -> bool:
+        if not self._interval:
+            return False
+        is_last = self._interval <= step == self._last_step
+        is_disputed = step == self._session.worker.start.disputed_step
+        return (step % self._interval == 0 or is_last or is_disputed) and self._ranks_are_alike
+
+    @cached_property
+    def _ranks_are_alike(self) -> bool:
+        """Other hardware, or another number of threads, may round differently."""
+        device = self._world.device
+        cpu = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+        kind = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
+        kinds = self._gather(torch.tensor(xxhash.xxh32_intdigest(kind.encode()), device=device))
+        if other := next((rank for rank, its in enumerate(kinds) if its != kinds[0]), None):
+            self._announce(
+                f"Neither replays nor replicas are compared, since rank {other} computes on another kind of device "
+                f"than rank 0 ({kind})."
+            )
+        return other is None
+
+    def _replay(self, step: int, batch: Batch, shift: int) -> list[list[int]]:
+        with checksums.of_backward(self._engine.meters.stages, self._world.device) as sums:
+            self._run(step, self._data.again(batch, shift))
+        self._engine.discard()
+        self._client.mark("compile" if step == self._session.worker.start.last_saves["memory"][0] + 1 else "step")
+        return self._gather(sums)
+
+    def _run(self, step: int, batch: Batch) -> None:
+        seed_rounding(self._config, step)
+        self._engine.backward(batch)
+
+    def _compared(self, passes: dict[int, list[list[int]]], everything: bool = False) -> Checksums:
+        """Each share's first result, in the order of computing, on which the passes differ. The rest follow from it.
+
+        `passes` has each rank's checksums, by the shift of the shares.
+        """
+        dims, stages, found = self._dims, self._config.parallel.stages, Checksums()
+        width = dims.tp * dims.cp  # the ranks that compute one share together
+        order = [(stage, 0, "output") for stage in range(stages)]
+        order += [(stage, 1, "gradients") for stage in reversed(range(stages))]
+        for share in range(dims.data):
+            for stage, column, name in order:
+                results = []
+                for shift, sums in passes.items():
+                    first = (stage % dims.pp * dims.data + (share - shift) % dims.data) * width
+                    ranks = list(range(first, first + width))
+                    own = [sums[rank][2 * (stage // dims.pp) + column] for rank in ranks]
+                    results.append((ranks, xxhash.xxh3_64_intdigest(repr(own).encode())))
+                if everything or len({checksum for _, checksum in results}) > 1:
+                    found[f"the {name} of share {share}" + (f" in stage {stage}" if stages > 1 else "")] = results
+                    if not everything:
+                        break
+        return found
+
+    def _compare_weights(self, step: int) -> bool:
+        """Returns whether the replicas differ."""
+        dims = self._dims
+        if dims.replicas == 1 or self._weights_may_differ or not self._ranks_are_alike:
+            return self._weights_may_differ
+        self._client.mark("saving")
+        sums = self._gather(checksums.of(self._engine.weights(), self._world.device))
+        width, groups = dims.shards * dims.tp, defaultdict(list)
+        for rank, (checksum,) in enumerate(sums):
+            groups[rank // (dims.replicas * width) * width + rank % width].append(([rank], checksum))
+        differing = {
+            f"the weights of shard {shard}" if len(groups) > 1 else "the weights": results
+            for shard, results in groups.items()
+            if len({checksum for _, checksum in results}) > 1
+        }
+        if differing:
+            self._report(step, "weights", differing)
+            self._weights_may_differ = True
+        self._client.mark("step")
+        return self._weights_may_differ
+
+    def _report(self, step: int, what: Literal["gradients", "weights"], found: Checksums) -> None:
+        """Returns if training is to go on."""
+        self._client.mark("saving")
+        trusted = self._trusted if self._interval else self._session.checkpoints.last_shared_step
+        if self._world.rank == 0:
+            self._client.send(messages.Mismatch(step, what, found, trusted))
+        if self._client.receive(messages.MismatchVerdict).go_on:
+            return
+        if self._session.step:
+            self._session.finish(final=False)
+        else:  # the first state needs no saving
+            self._client.finish(messages.TrainingDone(0, final=False, target_met=None))
+        raise AlreadyReported
+
+    def _gather(self, own: Tensor) -> list[list[int]]:
+        """Each rank's numbers."""
+        count, world = own.numel(), self._world
+        table = torch.zeros(world.size, count, dtype=torch.float64, device=world.device)
+        table[world.rank] = own.flatten() & _EXACT
+        flat = list(map(int, world.add_up(table)))
+        return [flat[start : start + count] for start in range(0, len(flat), count)]
+
+    def _announce(self, text: str) -> None:
+        if self._world.rank == 0:
+            self._client.event("unchecked", text)

@@ -1,0 +1,62 @@
+"""Checksums of a rank's own results, before any collective mixes them with the others'. They stay on the device."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from trainer.parallel.models import LanguageModel
+from trainer.parallel.param_shard import local
+
+_BLOCK = 2**21  # values at a time, which bounds the memory that a checksum takes
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ODD = 0x2545F4914F6CDD1D
+
+
+def of(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Sums the values' bit patterns, each times an odd number of its own, modulo 2^64. Any one change shows."""
+    total = torch.zeros((), dtype=torch.int64, device=device)
+    for tensor in map(local, tensors):
+        for block in tensor.reshape(-1).view(_INTEGERS[tensor.itemsize]).split(_BLOCK):
+            total = total * _ODD + (block * _multipliers(device)[: len(block)]).sum()
+    return total
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    drawn = torch.randint(2**63 - 1, (_BLOCK,), generator=torch.Generator().manual_seed(0))
+    return (drawn | 1).to(device)
+
+
+@contextmanager
+def of_backward(stages: Sequence[LanguageModel], device: torch.device) -> Iterator[Tensor]:
+    """Fills a row for each stage as a batch runs: the checksum of what it passes on, and that of its gradients."""
+    sums = torch.zeros(len(stages), 2, dtype=torch.int64, device=device)
+    handles: list[RemovableHandle] = []
+    watched: dict[int, Tensor] = {}
+
+    def add(total: Tensor, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            total += of([tensor], device)
+
+    def watch_output(total: Tensor, _: nn.Module, __: object, out: Tensor) -> None:
+        add(total, out)
+
+    def watch_parameters(total: Tensor, module: nn.Module, _: object) -> None:
+        for parameter in module.parameters():  # under FSDP, whole parameters exist only now
+            if id(parameter) not in watched and parameter.requires_grad:
+                watched[id(parameter)] = parameter
+                handles.append(parameter.register_hook(partial(add, total)))
+
+    for stage, (outputs, gradients) in zip(stages, sums, strict=True):
+        handles.append(stage.register_forward_hook(partial(watch_output, outputs)))
+        for module in (stage, *stage.blocks):
+            handles.append(module.register_forward_pre_hook(partial(watch_parameters, gradients)))
+    try:
+        yield sums
+    finally:
+        for handle in handles:
+            handle.remove()
