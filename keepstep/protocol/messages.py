@@ -6,6 +6,7 @@ code, so messages are no stored format, and may change freely.
 """
 
 import logging
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Generic, Literal, TypeVar, dataclass_transform
 
@@ -47,6 +48,19 @@ def decode(plain: JsonDict) -> Message | None:
     return kind(**plain)
 
 
+class Bundle(Message):
+    """Several messages as one. The leader of a large job spends most of its time on their number."""
+
+    plain: list[JsonDict]
+
+    @classmethod
+    def of(cls, messages: Iterable[Message]) -> "Bundle":
+        return cls([{"kind": type(message).__name__, **vars(message)} for message in messages])
+
+    def messages(self) -> list[Message]:
+        return list(filter(None, (decode(dict(plain)) for plain in self.plain)))
+
+
 class Report(Message):
     """A message for the leader. The agent fills in `attempt`, and `rank` for a worker's. The leader fills in `node`."""
 
@@ -84,7 +98,24 @@ class Halt(Request[Halted]):
 
 
 class Holdings(Reply):
-    files: list[JsonDict]  # each with its `part` of a manifest, and its `place`
+    """The files of one step differ in little of their manifests, so the rest is sent once."""
+
+    steps: list[JsonDict]  # parts of manifests
+    files: list[tuple[int, JsonDict, JsonDict]]  # the index of its step, its entry in the manifest, and its place
+
+    @classmethod
+    def of(cls, holdings: list[JsonDict]) -> "Holdings":
+        """Each holding has one file's `part` of a manifest, and its `place`."""
+        packed = cls([], [])
+        for holding in holdings:
+            step = holding["part"] | {"files": []}
+            if step not in packed.steps:
+                packed.steps.append(step)
+            packed.files.append((packed.steps.index(step), holding["part"]["files"][0], holding["place"]))
+        return packed
+
+    def unpacked(self) -> list[JsonDict]:
+        return [{"part": self.steps[step] | {"files": [file]}, "place": place} for step, file, place in self.files]
 
 
 class ListHoldings(Request[Holdings]):
@@ -589,6 +620,10 @@ class ReplicaError(Message):
 
 
 # ---- Between the threads of one process
+
+
+class NodeNeedsCheckpoint(Report):
+    needs: list[NeedCheckpoint]  # that have come together, and are answered together
 
 
 class Disconnected(Report):

@@ -20,14 +20,14 @@ from keepstep.utils import clock, threads
 from launch import gpu_health, processes
 from launch.agent import checks, memory, telemetry
 from launch.agent.backlog import Backlog
-from launch.agent.copier_client import CopierClient
+from launch.agent.copies import Copies
 from launch.agent.host import Node
 from launch.agent.kernels import KernelCopies
 from launch.agent.probe import StorageProbe
 from launch.agent.rank_logs import RankLogs
-from launch.agent.replicator import Replicator
 from launch.agent.running import RunningAttempt
 from launch.agent.tiers import NodeTiers
+from launch.agent.uplink import Uplink
 from launch.agent.workers import Workers, environment
 from launch.records import agent_log
 from trainer.config import Config
@@ -54,8 +54,7 @@ class Agent:
         self._workers = Workers(run, environment(config, node), self._watch)
         self._tiers = NodeTiers(run, config, node, launch)
         self._replicas = node.listen()
-        self._copier = CopierClient(run, self._tiers.scratch.path, self._replicas, config.node_timeout, self._watch)
-        self._replicator = Replicator(node.name, self._count)
+        self._copies = Copies(run, config, node.name, self._tiers, self._replicas, self._watch, self._from_copies)
         may_compile = not config.script_name and config.train.compiles(config.train.device != "cpu")
         self._kernels = KernelCopies(run.compiled, may_compile)
         self._logs = RankLogs(run.logs)
@@ -64,7 +63,6 @@ class Agent:
         self.backlog = Backlog()
         self.leader_gave_way = False  # the last leader's node is alive, and will join the next
         self._start = messages.Start(attempt=0, ranks=0, first_rank=0)
-        self._claim = 0  # under which its files are copied: the attempt's number, or a later leader's
         self._running: RunningAttempt | None = None
         self._slot_needs: dict[int, messages.NeedSlots] = {}  # by local rank
         self._halt: tuple[messages.Halt, float] | None = (
@@ -91,6 +89,7 @@ class Agent:
 
         connection.try_post(join)
         self._leader = leader = ResumableChannel(connection, self._config.node_timeout, connect_again)
+        self._uplink = Uplink(leader, self._count)
         self._watch("leader", leader)
         if self._signal:  # the last leader may not have acted on it
             self._report(self._signal)
@@ -108,14 +107,15 @@ class Agent:
                     self._lose_leader()
                     return None
                 self._dispatch(sender, message)
-            self._copier.replace_if_gone()
+            self._uplink.send_overdue()
+            self._copies.copier.replace_if_gone()
             self._report_storage_wait()
             self._look_at_workers()
             self._answer_halt()
 
     def close(self, state: str | None) -> None:
         self._workers.close()
-        self._copier.close()
+        self._copies.copier.close()
         self._logs.finish(_LOG_SECONDS)
         if state in ("finished", "stopped"):  # then the shared tier has the newest step
             self._tiers.scratch.clear()
@@ -140,8 +140,7 @@ class Agent:
         elif sender == "leader":
             self._from_leader(message)
         elif sender == "copier":
-            self._tiers.hear_copier(message)
-            self._report_copies(self._copier.hear(message))
+            self._copies.hear(message)
         elif sender == "forkserver":
             self._from_fork_server(message)
         elif isinstance(message, messages.SignalReceived):
@@ -157,6 +156,9 @@ class Agent:
         if self._running:
             self._running.note_order(order)
         match order:
+            case messages.Bundle():
+                for each in order.messages():
+                    self._from_leader(each)
             case messages.Start():
                 self._start_work(order)
             case messages.Halt():
@@ -168,13 +170,11 @@ class Agent:
             case messages.Adopt():
                 self._adopt(order.claim)
             case messages.ReplicateTo():
-                self._replicator.holder = order.holder
+                self._copies.replicate_to(order.holder)
             case messages.ListHoldings():
-                for holding in self._tiers.slots.holdings():
-                    self._serve(holding)
-                self._report(messages.Holdings(self._tiers.holdings(), id=order.id))
+                self._report(replace(self._copies.holdings(), id=order.id))
             case messages.CopyFiles() | messages.PruneLocal():
-                self._report_copies(self._copier.tell(order))
+                self._copies.tell(order)
             case messages.KeepEntry():
                 self.backlog.keep(order)
             case messages.GetBacklog():
@@ -223,7 +223,7 @@ class Agent:
             case messages.SlotTaken():
                 self._tiers.slots.clear(local_rank, message.slot)
             case messages.SlotSealed():
-                self._pass_on(self._tiers.slots.fill(local_rank, message.slot, message.part), message)
+                self._copies.sealed(local_rank, message)
             case messages.Report():
                 self._report(replace(message, rank=rank))
             case _:
@@ -247,32 +247,17 @@ class Agent:
             is_script = bool(self._config.script_name)
             self._running = RunningAttempt(start, self._count, is_script, self._config.node_timeout)
         log.info("%s: forking %d workers, from rank %d.", type(start).__name__, self._count, start.first_rank)
-        self._start, self._claim = start, start.attempt
+        self._start = start
         self._slot_needs, self._oom_kills = {}, memory.oom_kills()
-        self._replicator.reset()
+        self._copies.begin(start.attempt)
         self._workers.fork(self._count)
 
     def _adopt(self, claim: int) -> None:
         assert self._running
         log.info("The workers go on under the new leader, whose claim is %d.", claim)
-        self._report_copies(self._copier.tell(messages.CancelCopies(claim - 1)))
-        self._claim = claim
+        self._copies.adopt(claim)
         for report in self._running.adopted():
-            self._leader.try_post(report)
-
-    def _pass_on(self, holding: JsonDict, sealed: messages.SlotSealed) -> None:
-        """Starts the copies of a snapshot to the tiers that it is due in."""
-        if "peer" in sealed.tiers and (order := self._replicator.add(holding, sealed.keep, self._claim)):
-            self._report_copies(self._copier.tell(order))
-        if "shared" in sealed.tiers:  # another node writes it if this one cannot
-            self._serve(holding)
-        if tiers := [tier for tier in sealed.tiers if tier != "peer"]:
-            self._report(messages.SnapshotReady(tiers, holding["part"], holding["place"]))
-
-    def _serve(self, holding: JsonDict) -> None:
-        part, path = holding["part"], holding["place"]["path"]
-        order = messages.ServeSlot((part["attempt"], part["step"]), part["files"][0]["rank"], path)
-        self._report_copies(self._copier.tell(order))
+            self._uplink.send(report)
 
     def _give_slots(self, needs: list[messages.NeedSlots]) -> None:
         assert isinstance(self._start, messages.StartTraining)
@@ -294,7 +279,7 @@ class Agent:
         if self._running:
             self._running.note_order(messages.Halt())
         self._workers.halt()
-        self._report_copies(self._copier.tell(messages.CancelCopies(self._claim)))
+        self._copies.cancel()
 
     def _answer_halt(self) -> None:
         """A worker that hangs on storage cannot die until that answers, which is no fault of this node."""
@@ -324,22 +309,18 @@ class Agent:
                 self._reported_output = self._logs.received
                 self._report(messages.OutputSeen())
 
-    def _report_copies(self, results: list[messages.CopyResult]) -> None:
-        for result in results:
-            if result.error and result.tier == "shared":
-                self._probe.doubt_writes()
-            if not self._replicator.has_ordered(result):
-                self._report(result)
-            for news in self._replicator.hear(result):
-                if isinstance(news, messages.SaveResult):
-                    self._workers.tell(news)
-                else:
-                    self._report(news)
+    def _from_copies(self, news: messages.Report | messages.SaveResult) -> None:
+        if isinstance(news, messages.SaveResult):
+            self._workers.tell(news)
+            return
+        if isinstance(news, messages.CopyResult) and news.error and news.tier == "shared":
+            self._probe.doubt_writes()
+        self._report(news)
 
     def _report(self, report: messages.Report) -> None:
         report = replace(report, attempt=self._start.attempt)
         if not self._running or self._running.note_report(report):
-            self._leader.try_post(report)
+            self._uplink.send(report)
 
     # The rest runs on other threads.
 

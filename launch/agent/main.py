@@ -1,9 +1,11 @@
 """`keepstep agent`: finds the job, takes part in electing its leader, and serves leaders until the job ends."""
 
+import gc
 import logging
 import os
 import resource
 import socket
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -94,6 +96,7 @@ def _begin(run: RunFolder, name: str, job: int, round_: str) -> None:
 
 def serve_leaders(run: RunFolder, config: Config, node: Node, job: int, round_: str, first_term: int = 1) -> str:
     """Returns how the job ended. Leaders serve in numbered terms, and an agent that loses one goes on to the next."""
+    _tune_interpreter(config.launcher.nodes)
     agent = Agent(run, config, node, f"{job}.{round_}")
     election = Election(run, config, node, job, round_, agent.backlog)
     state, last_leader, term = None, None, first_term - 1
@@ -127,6 +130,12 @@ def serve_leaders(run: RunFolder, config: Config, node: Node, job: int, round_: 
         if not leader.resigned:
             thread.join()
     return state
+
+
+def _tune_interpreter(nodes: int) -> None:
+    """For the leader of a large job, which has threads for each node, and keeps objects for each rank."""
+    sys.setswitchinterval(max(0.005, nodes / 5000))  # each thread that waits for the GIL wakes this often
+    gc.set_threshold(max(700, 100 * nodes))
 
 
 def _connect(run: RunFolder, config: Config, winner: Winner) -> Channel | None:

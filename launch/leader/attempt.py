@@ -207,7 +207,7 @@ class Attempt:
             case messages.StoreOpened():
                 self.device = message.device
                 self._nodes.tell_all(messages.StoreAddress(message.address))
-            case messages.NeedCheckpoint() if self._resume:
+            case messages.NodeNeedsCheckpoint() if self._resume:
                 self._resume.answer(message)
             case messages.StateLoaded():
                 if self._resume:

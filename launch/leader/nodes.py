@@ -189,7 +189,7 @@ class Nodes:
         elif channel := self._admit(join, connection):
             try:
                 for message in channel.read_all():
-                    self._route(join.name, message)
+                    self._take(join.name, message.messages() if isinstance(message, messages.Bundle) else [message])
             finally:
                 channel.hang_up()
                 self._remove(join.name, channel.end_cause)
@@ -213,6 +213,13 @@ class Nodes:
             self._joined.add(join.name)
             self._changed.notify_all()
         return channel
+
+    def _take(self, node: str, bundle: list[messages.Message]) -> None:
+        if needs := [message for message in bundle if isinstance(message, messages.NeedCheckpoint)]:
+            self._route(node, messages.NodeNeedsCheckpoint(needs, attempt=needs[0].attempt))
+        for message in bundle:
+            if not isinstance(message, messages.NeedCheckpoint):
+                self._route(node, message)
 
     def _route(self, node: str, message: messages.Message) -> None:
         if not isinstance(message, messages.Report):

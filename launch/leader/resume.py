@@ -29,7 +29,7 @@ class ResumePoint:
         self._context, nodes, corrupt = context, context.nodes, context.corrupt
         self._peers = {name: member.replicas for name, member in nodes.members.items()}
         replies = nodes.ask(dict.fromkeys(context.recovery.roster, messages.ListHoldings()))
-        holdings = {node: list(filter(self._counts, reply.files)) for node, reply in replies.items()}
+        holdings = {node: list(filter(self._counts, reply.unpacked())) for node, reply in replies.items()}
         self.catalog = Catalog(holdings, [], context.claim)
         self.listing = self.catalog.newest(corrupt.keys())
         had = context.record.state["checkpoints"].get("shared")
@@ -146,11 +146,14 @@ class ResumePoint:
         steps = {"memory": self.step, "local": self._on_disk[1] if self._on_disk else 0, "shared": self.last_shared}
         return {tier: (steps[tier], time.monotonic() - self._context.saved_at[tier]) for tier in TIERS}
 
-    def answer(self, need: messages.NeedCheckpoint) -> None:
+    def answer(self, asked: messages.NodeNeedsCheckpoint) -> None:
         assert self.listing
-        own = need.rank if need.own_file else None
-        found = self.catalog.source(self.listing.key, need.node, need.rows, self._peers, own, need.regions)
-        self._context.nodes.tell(need.node, messages.CheckpointFiles(need.rank, found["manifest"], found["places"]))
+        answers = []
+        for need in asked.needs:
+            own = need.rank if need.own_file else None
+            found = self.catalog.source(self.listing.key, asked.node, need.rows, self._peers, own, need.regions)
+            answers.append(messages.CheckpointFiles(need.rank, found["manifest"], found["places"]))
+        self._context.nodes.tell(asked.node, messages.Bundle.of(answers))
 
     def mark_corrupt(self, cause: str) -> None:
         if not self.listing:

@@ -23,28 +23,32 @@ class Catalog:
         """`holdings` is what each node has in memory and on its disk, and `stored` the shared tier."""
         self._stored: dict[Key, Path] = {}
         self._held: dict[Key, dict[int, list[tuple[str, JsonDict]]]] = defaultdict(lambda: defaultdict(list))
-        parts: dict[Key, list[Manifest]] = defaultdict(list)
+        self._parts: dict[Key, dict[int, JsonDict]] = defaultdict(dict)  # by rank. Few of them are ever parsed.
         for node, held in holdings.items():
             for holding in held:
-                part = manifest.from_plain(holding["part"])
-                if part.attempt < attempt:  # else the run folder was put back to an earlier state
-                    parts[part.key].append(part)
-                    self._held[part.key][part.files[0].rank].append((node, holding["place"]))
-        self._whole = {listing.key: listing for listing in map(manifest.merge, parts.values()) if listing.whole}
+                part = holding["part"]
+                if part["attempt"] < attempt:  # else the run folder was put back to an earlier state
+                    key, rank = (part["attempt"], part["step"]), part["files"][0]["rank"]
+                    self._parts[key][rank] = part
+                    self._held[key][rank].append((node, holding["place"]))
+        ranks = {key: parts[0]["ranks"] for key, parts in self._parts.items() if 0 in parts}
+        self._whole = {key: count for key, count in ranks.items() if len(self._parts[key]) == count}  # their ranks
+        self._listings: dict[Key, Manifest] = {}
         self._indexes: dict[Key, FileIndex] = {}
         self.add_stored(stored)
 
     def add_stored(self, stored: Sequence[tuple[Path, Manifest]]) -> None:
         self._stored |= {listing.key: path for path, listing in stored}
-        self._whole |= {listing.key: listing for _, listing in stored if listing.whole}
+        self._listings |= {listing.key: listing for _, listing in stored if listing.whole}
+        self._whole |= {listing.key: listing.ranks for _, listing in stored if listing.whole}
 
     def newest(self, unusable: Set[Key], before: float = math.inf) -> Manifest | None:
         keys = [key for key in self._whole.keys() - unusable if key[1] < before]
-        return self._whole[max(keys)] if keys else None
+        return self._listing(max(keys)) if keys else None
 
     def one_copy(self, key: Key) -> list[tuple[str, JsonDict, JsonDict]]:
         """For each file of a step that the nodes hold: a node, the file's part of the manifest, and its place."""
-        listing = self._whole[key]
+        listing = self._listing(key)
         found = ((*self._held[key][file.rank][0], file) for file in listing.files)
         return [(node, replace(listing, files=(file,)).plain(), place) for node, place, file in found]
 
@@ -52,14 +56,14 @@ class Catalog:
         """The step for the local tier to keep: the newest that has all its replicas, or else all its files."""
 
         def count(key: Key) -> int:
-            ranks = (self._held[key][rank] for rank in range(self._whole[key].ranks))
+            ranks = (self._held[key][rank] for rank in range(self._whole[key]))
             return min(2, *(sum(place["tier"] == "local" for _, place in places) for places in ranks))
 
         return max(filter(count, self._whole.keys() - unusable), key=lambda key: (count(key), key), default=None)
 
     def is_in(self, key: Key, *tiers: str) -> bool:
         """Whether each of a step's files is in one of these tiers of the nodes."""
-        ranks = (self._held[key][rank] for rank in range(self._whole[key].ranks))
+        ranks = (self._held[key][rank] for rank in range(self._whole[key]))
         return all(any(place["tier"] in tiers for _, place in places) for places in ranks)
 
     def best_replicated(self, resumed: Key, unusable: Set[Key]) -> Key:
@@ -85,7 +89,7 @@ class Catalog:
 
         If the file of rank `own` has exactly these rows, that is the only one.
         """
-        listing, places = self._whole[key], {}
+        listing, places = self._listing(key), {}
         if key not in self._indexes:
             self._indexes[key] = FileIndex(listing.files)
         if rows is None:  # a rank that the checkpoint lacks takes another's
@@ -104,3 +108,10 @@ class Catalog:
             if folder := self._stored.get(key):
                 places[file.name].append({"tier": "shared", "path": str(folder / file.name)})
         return {"manifest": replace(listing, files=files).plain(), "places": places}
+
+    def _listing(self, key: Key) -> Manifest:
+        if key not in self._listings:
+            parts = self._parts[key]
+            files = [part["files"][0] for part in parts.values()]
+            self._listings[key] = manifest.from_plain(parts[0] | {"files": files})  # only rank 0's has the `loop`
+        return self._listings[key]

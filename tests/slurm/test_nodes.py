@@ -7,7 +7,8 @@ from tests.harness import wait_for
 from tests.slurm.login import keepstep
 
 pytestmark = pytest.mark.slurm
-SAVING = "checkpoint.local.every=8", "checkpoint.shared.every=never"
+SAVING = "checkpoint.local.every=8", "checkpoint.shared.every=never", "checkpoint.peer.every=never"
+IN_MEMORY = "checkpoint.local.every=never", "checkpoint.shared.every=never", "checkpoint.memory.every=1"
 
 
 def at_step_10(run, *overrides):
@@ -18,11 +19,15 @@ def at_step_10(run, *overrides):
 
 
 @pytest.mark.parametrize("who", ["batch host", "leader"])
-def test_a_spare_takes_over_from_the_peer_copy(cluster, new_job, undisturbed, who):
+def test_a_spare_takes_over_from_another_nodes_disk_or_memory(cluster, new_job, undisturbed, who):
     run = new_job("launcher.spares=1")
     if who == "leader":  # the others come late, so that the leader trains
         run.plant(saboteurs.first_agent("node2"))
-    job_id = at_step_10(run)
+        run.plant(saboteurs.at_a_step("True", "session.checkpoints.drain()"))  # these steps are shorter than a copy
+        job_id, expected = run.submit(*IN_MEMORY, until=10), (10, "peer")
+        run.wait(lambda: run.state()["replicated"] == 9 and (run.home / "gate-holds-after-10").exists())
+    else:
+        job_id, expected = at_step_10(run), (8, "local")
     victim = run.leader() if who == "leader" else cluster.job(job_id)["BatchHost"]
     before = [worker["node"] for worker in run.status()["workers"]]
     cluster("kill-node", victim)
@@ -32,16 +37,24 @@ def test_a_spare_takes_over_from_the_peer_copy(cluster, new_job, undisturbed, wh
     assert (status["job_id"], status["excluded_nodes"]) == (job_id, [victim])
     run.finish().assert_same_bits(undisturbed())
     (resume,) = run.events("resume")
-    assert (resume["step"], resume["tier"], resume["replica_ranks"]) == (8, "local", [before.index(victim)])
+    assert (resume["step"], resume["tier"], resume["replica_ranks"]) == (*expected, [before.index(victim)])
 
 
-def test_with_no_spare_it_goes_on_with_fewer_nodes_if_allowed(cluster, new_job, undisturbed):
+def test_with_no_spare_it_goes_on_with_fewer_nodes_until_another_joins(cluster, new_job, undisturbed):
     run = new_job("launcher.min_nodes=2", "parallel=fsdp", "train.micro_batch=4")
     job_id = at_step_10(run)
     cluster("kill-node", "node2")
+    run.wait(lambda: run.events("spare_joined"))
+    run.wait_for_resumes(2)
+    status = run.status()
+    assert [worker["node"] for worker in status["workers"]] == ["node1", "node3", "node4"]
+    assert status["job_id"] == job_id == run.environment(2)["SLURM_JOB_ID"]
+
+    cluster.slurm("scancel", run.events("spare_requested")[0]["id"])  # only that node leaves, and is asked for again
+    run.wait(lambda: len(run.events("spare_requested")) == 2)
     run.finish().assert_close(undisturbed())
-    assert [(event["step"], event["ranks"]) for event in run.events("resume")] == [(8, 2)]
-    assert run.status()["job_id"] == job_id
+    assert [(event["step"], event["ranks"]) for event in run.events("resume")][:3] == [(8, 2), (11, 3), (12, 2)]
+    assert run.status()["excluded_nodes"] == ["node2"] and len(run.job_ids()) == 1
 
 
 def test_with_no_spare_a_new_job_runs_without_the_node_and_so_do_later_runs(cluster, new_job, undisturbed):

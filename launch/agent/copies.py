@@ -1,0 +1,77 @@
+"""The agent's part in moving snapshots: passes orders to the copier, and their results to those who wait for them."""
+
+import socket
+from collections.abc import Callable
+
+from keepstep.protocol import messages
+from keepstep.protocol.channel import Channel
+from keepstep.run.files import JsonDict
+from launch.agent.copier_client import CopierClient
+from launch.agent.replicator import Replicator
+from launch.agent.tiers import NodeTiers
+from trainer.config import Config
+from trainer.folder import RunFolder
+
+
+class Copies:
+    def __init__(
+        self,
+        run: RunFolder,
+        config: Config,
+        node: str,
+        tiers: NodeTiers,
+        listener: socket.socket,
+        watch: Callable[[str, Channel], None],
+        deliver: Callable[[messages.Report | messages.SaveResult], None],
+    ) -> None:
+        """`deliver` gets the reports for the leader, and the peer tier's results for the workers."""
+        self._tiers, self._deliver = tiers, deliver
+        self.copier = CopierClient(run, tiers.scratch.path, listener, config.node_timeout, watch)
+        self._replicator = Replicator(node, config.resolved.procs_per_node)
+        self._claim = 0  # under which files are copied: the attempt's number, or that of a leader who has adopted it
+
+    def begin(self, attempt: int) -> None:
+        self._claim = attempt
+        self._replicator.reset()
+
+    def adopt(self, claim: int) -> None:
+        self.tell(messages.CancelCopies(claim - 1))
+        self._claim = claim
+
+    def cancel(self) -> None:
+        self.tell(messages.CancelCopies(self._claim))
+
+    def replicate_to(self, holder: messages.Address | None) -> None:
+        self._replicator.holder = holder
+
+    def holdings(self) -> messages.Holdings:
+        """The leader may then send other nodes to read any of them."""
+        for holding in self._tiers.slots.holdings():
+            self._serve(holding)
+        return messages.Holdings.of(self._tiers.holdings())
+
+    def sealed(self, local_rank: int, sealed: messages.SlotSealed) -> None:
+        """Starts the copies of a snapshot to the tiers that it is due in."""
+        holding = self._tiers.slots.fill(local_rank, sealed.slot, sealed.part)
+        if "peer" in sealed.tiers and (order := self._replicator.add(holding, sealed.keep, self._claim)):
+            self.tell(order)
+        if "shared" in sealed.tiers:  # another node writes it if this one cannot
+            self._serve(holding)
+        if tiers := [tier for tier in sealed.tiers if tier != "peer"]:
+            self._deliver(messages.SnapshotReady(tiers, holding["part"], holding["place"]))
+
+    def tell(self, order: messages.Message) -> None:
+        self._pass_on(self.copier.tell(order))
+
+    def hear(self, message: messages.Message) -> None:
+        self._tiers.hear_copier(message)
+        self._pass_on(self.copier.hear(message))
+
+    def _serve(self, holding: JsonDict) -> None:
+        part, path = holding["part"], holding["place"]["path"]
+        self.tell(messages.ServeSlot((part["attempt"], part["step"]), part["files"][0]["rank"], path))
+
+    def _pass_on(self, results: list[messages.CopyResult]) -> None:
+        for result in results:
+            for news in self._replicator.hear(result) if self._replicator.has_ordered(result) else [result]:
+                self._deliver(news)
