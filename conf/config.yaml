@@ -243,6 +243,7 @@ plan: # what `keepstep plan` is asked, and what it assumes
   fabric_efficiency: 0.8 # share of a link's rate that collectives reach
   hop_microseconds: 5 # latency of each hop of a ring collective, in microseconds
   host_gb_s: 20 # bandwidth from a GPU to host memory, in GB/s
+  peer_gb_s: 2 # from a node's memory to another's, over TCP, in GB/s
   disk_gb_s: 2 # writes to a node's disk, in GB/s
   disk_tb: 8 # size of a node's disk, in TB
   storage_gb_s: 20 # writes to shared storage from all nodes, in GB/s

@@ -42,6 +42,7 @@ MOVED = {
     "launch.leader.claims": "launch.records.claims",
     "launch.leader.evidence": "launch.recovery.diagnosis",
     "launch.leader.evidence:lying_node": "launch.recovery.diagnosis:node_with_bad_values",
+    "launch.leader.leader:T": "launch.leader.loop:T",
     "launch.leader.leader:Seat": "launch.leader.term:Term",
     "launch.leader.muster": "launch.leader.rendezvous",
     "launch.leader.muster:Outvoted": "launch.leader.term:Outvoted",

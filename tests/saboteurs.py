@@ -82,6 +82,8 @@ def first_agent(name):
     return at_start("agent", f"time.sleep(0 if node == {name!r} else 4)")
 
 
+# For steps that are shorter than a copy. Once all ranks have begun a step, the last one's copies are done.
+AWAIT_COPIES = at_a_step("True", "session.checkpoints.drain()")
 ASK_SCHEDULER_OFTEN = constant("launch.leader.watch.scheduler", "_ASK_SECONDS", 1)
 
 

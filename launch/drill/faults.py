@@ -22,7 +22,7 @@ STEPS = 32
 EVERY = 3  # steps between saves to the lower tiers
 FAULTS = {5: "killed worker", 11: "damaged checkpoint", 17: "preemption signal", 23: "lost node", 29: "frozen worker"}
 FLIPPED_BIT, FLIP_STEP = "flipped bit", 14  # only for the built-in trainer, on three nodes or more
-REPLAY_SHARE = 0.25
+REPLAY_SHARE = 0.5  # so that a checkpoint after the damaged one is cleared before the flip
 
 
 def record(run: Path, step: int) -> Path:

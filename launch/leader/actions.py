@@ -65,7 +65,7 @@ def record_lost_spares(context: Context, failure: Failure, plan: Plan) -> None:
 
 
 def _note_departures(context: Context, failure: Failure) -> None:
-    context.departed.extend(set(failure.nodes).difference(context.recovery.roster))
+    context.departed.extend(set(failure.nodes).difference(context.recovery.roster, failure.listed))
     if failure.kind == "lost":
         context.lost.update(failure.nodes)
 

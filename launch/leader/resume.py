@@ -110,16 +110,15 @@ class ResumePoint:
     def _refuse_to_start_again(self, had: int | None) -> None:
         """Returns only if silent corruption may have begun before the run's first checkpoint."""
         context = self._context
-        found = "; ".join(context.corrupt.values())
-        if not found and context.recovery.tainted:
+        found, remedy = "; ".join(context.corrupt.values()), "Put back a good one, or start afresh in a new run.dir."
+        if context.recovery.tainted:
             trusted = context.recovery.tainted[-1][1]
-            if (context.record.state["first_saved"] or 0) > trusted:
+            if not found and (context.record.state["first_saved"] or 0) > trusted:
                 return
-            found = f"the steps after {trusted} may be wrong, and no earlier one is left"
+            found = f"the steps after {trusted} may hold wrong numbers, and {found or 'no earlier one is left'}"
+            remedy += " `keepstep resume --step N` goes on from a later one all the same."
         found = found or f"step {had} was saved, and {context.run.checkpoints} is now empty"
-        raise CorruptCheckpointError(
-            f"No checkpoint of this run is good: {found}. Put back a good one, or start afresh in a new run.dir."
-        )
+        raise CorruptCheckpointError(f"No checkpoint of this run is good: {found}. {remedy}")
 
     @property
     def step(self) -> int:

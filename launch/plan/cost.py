@@ -1,6 +1,8 @@
 """Estimates a run's storage, host memory, energy and cost."""
 
-from keepstep.checkpoint.cadence import SLOTS
+import math
+
+from keepstep.checkpoint.cadence import MOST_SLOTS, PEER_BUFFERS, SLOTS
 from keepstep.run.files import JsonDict
 from launch.plan.failures import DAY
 from launch.plan.search import Outcome
@@ -23,7 +25,7 @@ def storage(work: Work, outcome: Outcome, tokens: int) -> JsonDict:
         "shared_bytes_per_s": one * saves / DAY,
         "local_disk_per_node": 2 * on_disk,
         "local_writes_per_day_per_node": on_disk * DAY / every["local"],
-        "host_memory_per_node": SLOTS * one / nodes,
+        "host_memory_per_node": (MOST_SLOTS + PEER_BUFFERS if math.isfinite(every["peer"]) else SLOTS) * one / nodes,
         "offloaded_per_node": work.offloaded / nodes,
     }
 

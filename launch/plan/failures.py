@@ -46,19 +46,35 @@ def of(work: Work, nodes: int, step: float, spares: int | None) -> Upkeep:
         every[tier] = max(step, given.steps * step or given.seconds or (auto[tier] if given.auto else math.inf))
     every["shared"] = max(every["shared"], saving)  # a save that is due while one is under way is skipped
 
+    sending = size / nodes / (1e9 * plan.peer_gb_s)
+    every["peer"] = math.inf
+    if _has_peer_tier(work, nodes, spares):
+        given = units.every(config.checkpoint.peer.every)
+        auto["peer"] = max(every["memory"], sending / config.checkpoint.peer.network_share)
+        every["peer"] = max(step, sending, given.steps * step or given.seconds or auto["peer"])
+    replays = config.recovery.replay_interval(config.train.deterministic or work.cpu)
+
     # A failure loses half the interval of the best tier that survives it. Each job ends in a save.
     shared = min(every["shared"], limit)
     local = min(every["local"], shared) if nodes > 1 else shared
-    memory = min(every["memory"], every["local"], shared)
+    off_node = min(local, every["peer"] + 2 * sending)  # a replica counts only once it has arrived
+    memory = min(every["memory"], every["peer"], every["local"], shared)
     node_timeout = config.recovery.silence_allowed(nodes)
     lost = (rate - node_rate - job_rate) * (memory / 2 + plan.restart_seconds) + job_rate * (shared / 2 + node_timeout)
-    lost += node_rate * (local / 2 + node_timeout + plan.restart_seconds)
+    lost += node_rate * (off_node / 2 + node_timeout + plan.restart_seconds)
     # A job lasts until its limit, a failure that ends it, or the loss of one node more than it has spares.
     both = node_rate + job_rate
     tails = itertools.islice(_poisson_tails(both * limit), min(spares + 1, int(2 * both * limit) + 30, 10**4))
     job = sum((node_rate / both) ** count * tail for count, tail in enumerate(tails)) / both if both else limit
     training = max(0, job - plan.startup_seconds - saving) / (job + plan.queue_seconds)
-    return Upkeep(spares, advised, rate * DAY, job, every, training * math.exp(-lost) / (1 + blocked / memory))
+    overhead = blocked / memory + (1 / replays if replays else 0)
+    return Upkeep(spares, advised, rate * DAY, job, every, training * math.exp(-lost) / (1 + overhead))
+
+
+def _has_peer_tier(work: Work, nodes: int, spares: int) -> bool:
+    """A run turns it off if it does not fit in the hosts' memory."""
+    held = (cadence.MOST_SLOTS + cadence.PEER_BUFFERS) * work.checkpoint_bytes + work.offloaded
+    return work.config.checkpoint.replicates and nodes + spares > 1 and held / nodes <= work.host
 
 
 def _poisson_tails(mean: float) -> Iterator[float]:

@@ -117,6 +117,7 @@ def test_a_run_that_has_shrunk_grows_back_with_nodes_that_join_and_pass_their_ch
     run = new_run("launcher.nodes=3", "launcher.min_nodes=2", "checkpoint.memory.every=1", "checkpoint.peer.every=1")
     run.plant(saboteurs.constant("launch.leader.spare_checks", "_REPEAT_SECONDS", 2))
     run.plant(WRONG_PRODUCT)
+    run.plant(saboteurs.AWAIT_COPIES)
     run.start("checkpoint.local.every=never", "checkpoint.shared.every=never", until=5)
     run.agents()[max({"node0", "node1", "node2"} - {run.leader()})].kill()
     run.advance(10)

@@ -8,7 +8,7 @@ from tests.slurm.login import keepstep
 
 pytestmark = pytest.mark.slurm
 SAVING = "checkpoint.local.every=8", "checkpoint.shared.every=never", "checkpoint.peer.every=never"
-IN_MEMORY = "checkpoint.local.every=never", "checkpoint.shared.every=never", "checkpoint.memory.every=1"
+IN_MEMORY = "checkpoint.local.every=never", "checkpoint.shared.every=never", "checkpoint.peer.every=1"
 
 
 def at_step_10(run, *overrides):
@@ -23,9 +23,9 @@ def test_a_spare_takes_over_from_another_nodes_disk_or_memory(cluster, new_job, 
     run = new_job("launcher.spares=1")
     if who == "leader":  # the others come late, so that the leader trains
         run.plant(saboteurs.first_agent("node2"))
-        run.plant(saboteurs.at_a_step("True", "session.checkpoints.drain()"))  # these steps are shorter than a copy
+        run.plant(saboteurs.AWAIT_COPIES)
         job_id, expected = run.submit(*IN_MEMORY, until=10), (10, "peer")
-        run.wait(lambda: run.state()["replicated"] == 9 and (run.home / "gate-holds-after-10").exists())
+        run.reach(10)
     else:
         job_id, expected = at_step_10(run), (8, "local")
     victim = run.leader() if who == "leader" else cluster.job(job_id)["BatchHost"]

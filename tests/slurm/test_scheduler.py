@@ -124,7 +124,7 @@ def test_a_drill_runs_as_a_job_and_leaves_nothing(cluster, tmp_path):
     job = "launcher=slurm", "launcher.nodes=2", "launcher.spares=1", f"checkpoint.local.dir={cluster.path}/scratch"
     rules = "recovery.hang_timeout=8s", "recovery.node_timeout=5s", f"launcher.exclusions={tmp_path}/exclusions.json"
     printed = keepstep("drill", *SMALL, *job, *rules, cwd=tmp_path)
-    assert printed.count(" ok\n") == 5 and "bit for bit" in printed
+    assert printed.count(" ok\n") == 6 and "bit for bit" in printed
     assert not list(tmp_path.iterdir()) and not cluster.slurm("squeue", "--noheader")
 
 

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from tests import saboteurs
 from tests.harness import REPO, Run
 from tests.scripts.project import assert_same_result, make_project, starts
 from tests.slurm.login import agent_of, keepstep
@@ -50,16 +51,16 @@ def test_an_attached_fsdp_script_has_the_same_bits_after_its_node_is_lost(cluste
     cluster.give(project)
     monkeypatch.chdir(project)
     job = "launcher=slurm", "launcher.nodes=3", "launcher.spares=1", f"launcher.exclusions={run.home}/exclusions.json"
-    tiers = "checkpoint.local.every=4", f"checkpoint.local.dir={cluster.path}/scratch"
+    tiers = "checkpoint.local.every=never", "checkpoint.peer.every=4"
     rules = "recovery.node_timeout=5s", "recovery.hang_timeout=1h", "train.device=cpu"
     run.args = [f"run.dir={run.path}", *job, *tiers, *rules, "--", "sharded.py"]
+    run.plant(saboteurs.AWAIT_COPIES)
     run.submit(until=6)
-    run.saved("local", 4)
     victim = run.worker(1)["node"]
     cluster("kill-node", victim)
     run.wait(run.resumes)
     run.finish()
-    assert run.resumes() == [(4, "local")] and run.status()["excluded_nodes"] == [victim]
+    assert run.resumes() == [(4, "peer")] and run.status()["excluded_nodes"] == [victim]
     undisturbed.args = [
         f"run.dir={undisturbed.path}",
         "launcher.procs_per_node=3",

@@ -60,3 +60,4 @@ class Plan:
     life_years: Rate = 4.0
     upkeep_per_year: Amount = 0.1
     utilisation: Share = 0.7
+    peer_gb_s: Rate = 2.0

@@ -49,7 +49,7 @@ def simulate(config, nodes, spares, every, saving, jobs=1500):
     ("nodes", "spares", "overrides"),
     [
         (64, 0, "launcher.time=7d plan.queue_seconds=20000"),
-        (256, 2, "launcher.time=2d plan.queue_seconds=3600 checkpoint.local.every=never"),
+        (256, 2, "launcher.time=2d plan.queue_seconds=3600 checkpoint.local.every=never checkpoint.peer.every=never"),
         (512, None, "launcher.time=1d plan.restart_seconds=2400 plan.spare_cover=0.9"),
     ],
 )
@@ -57,9 +57,19 @@ def test_goodput_and_spares_match_the_simulation(nodes, spares, overrides):
     config = compose.compose(["model=llama3-70b", *overrides.split()])[0][0]
     work = Work(replace(config, resolved=replace(config.resolved, procs_per_node=8)))
     upkeep = failures.of(work, nodes, STEP, spares)
-    every = upkeep.every | {"local": min(upkeep.every["local"], upkeep.every["shared"])}
+    every = upkeep.every | {"local": min(upkeep.every[tier] for tier in ("peer", "local", "shared"))}
     goodput, job, short = simulate(config, nodes, upkeep.spares, every, 12 * work.trained / 20e9)
     assert goodput < 0.97 and 1 - upkeep.goodput == pytest.approx(1 - goodput, rel=0.1)
     assert upkeep.job_seconds == pytest.approx(job, rel=0.06)
     if spares is None:
         assert short < 0.1 < simulate(config, nodes, upkeep.spares - 2, every, 0, 300)[2]
+
+
+def test_replicas_in_memory_save_time_and_replays_cost_their_share():
+    def goodput(*overrides):
+        config = compose.compose(["model=llama3-70b", "launcher.time=7d", *overrides])[0][0]
+        work = Work(replace(config, resolved=replace(config.resolved, procs_per_node=8)))
+        return failures.of(work, 256, STEP, None).goodput
+
+    assert goodput() > goodput("checkpoint.peer.every=never") == goodput("hardware.host_gib=16")
+    assert goodput() / goodput("train.deterministic=true") == pytest.approx(1.0025)

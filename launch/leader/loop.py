@@ -1,0 +1,263 @@
+"""The leader's loop: runs attempts until the run is finished, stopped, handed on to a new job, or has failed.
+
+After any failure the leader first claims the next attempt, and only then writes or blames anything.
+"""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Protocol, TypeVar
+
+from keepstep.checkpoint import shared
+from keepstep.protocol import messages
+from keepstep.run import files, journal, storage
+from keepstep.run.files import JsonDict
+from launch import schedulers
+from launch.leader import actions, handover, node_test
+from launch.leader.actions import JobEnd
+from launch.leader.alarms import Alarms
+from launch.leader.attempt import Attempt
+from launch.leader.claiming import Claimer
+from launch.leader.context import Context
+from launch.leader.exclusion_list import ExclusionList
+from launch.leader.nodes import Nodes
+from launch.leader.outages import Outages
+from launch.leader.record import Record
+from launch.leader.rendezvous import Assembly
+from launch.leader.roster import Roster
+from launch.leader.script_attempt import ScriptAttempt
+from launch.leader.services import Services
+from launch.leader.spare_checks import SpareChecks
+from launch.leader.term import Term
+from launch.leader.watch.storage import StorageWatch
+from launch.monitoring import goodput
+from launch.records import agent_log, rewinds
+from launch.recovery import policy
+from launch.recovery.policy import Failure, Plan, RecoveryState
+from launch.schedulers.base import Allocation
+from trainer.config import Config
+from trainer.config.dims import node_unit
+from trainer.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_AGENT_STARTED = time.time()
+
+
+class Office(Protocol):
+    """What the loop needs of the `Leader`."""
+
+    allocation: Allocation
+    nodes: Nodes
+    waiter: storage.Waiter
+    alarms: Alarms
+    outages: Outages
+    storage_watch: StorageWatch
+    exclusions: ExclusionList
+    services: Services
+
+    def begin_ending(self) -> None: ...
+
+    def resign(self, cause: str, leaves: bool = False) -> None: ...
+
+
+class Loop:
+    def __init__(self, run: RunFolder, config: Config, term: Term, office: Office) -> None:
+        self._run, self._config, self._term, self._office = run, config, term, office
+        self._allocation, self._nodes = office.allocation, office.nodes
+        self._waiter, self._alarms = office.waiter, office.alarms
+        self.claimer = Claimer(run, term, self._nodes, self._allocation, self._waiter, self._expect_attempt)
+        self.context: Context | None = None  # from the first claim on
+        has_other_nodes = config.launcher.nodes + config.launcher.spares > 1
+        self.may_blame = has_other_nodes or schedulers.get(config.launcher.kind).has_queue
+        self._spare_checks = SpareChecks(config, self._nodes, self._alarms.nodes)
+        self._unwritten: list[JsonDict] = []  # the last leader's rows and events
+        self._has_steps = True  # false for a script that has reported none
+
+    def run(self, assembly: Assembly) -> JobEnd | None:
+        """Returns None if this node has to leave, and another goes on leading."""
+        state, failure = assembly.state, assembly.failure
+        self.claimer.last_attempt = assembly.last_attempt
+        self._alarms.nodes.tolerate(assembly.tolerated)
+        self._unwritten = handover.unwritten(self._nodes)
+        step, had_gpus, running = self._last_step(), False, assembly.running
+        while True:
+            if lost := self._lost_nodes(state.roster, step):
+                failure = replace(lost, tainted=failure.tainted if failure else None)
+            if failure and set(failure.nodes) & set(state.active):
+                running = None
+            context, plan = self._recover(state, failure, running, assembly)
+            if plan.action != "restart":
+                self._office.begin_ending()
+                self._office.services.stop_replenishing(job_ends=True)
+                return actions.leave(context, plan, self._alarms)
+            self._nodes.set_roster(context.recovery.roster, before=state.roster)
+            if self._term.node not in context.recovery.roster:
+                return None
+
+            script = self._config.script_name
+            roster = Roster(context, self._alarms, self.claimer, self._spare_checks, self._limits, self._change_roster)
+            attempt = (
+                ScriptAttempt(context, self._alarms, roster)
+                if script
+                else Attempt(context, self._alarms, roster, had_gpus)
+            )
+            failure, step = attempt.run(running), attempt.step
+            state, running = roster.state, None
+            context = replace(context, recovery=state)
+            had_gpus |= attempt.device == "cuda"
+            if failure:
+                failure = node_test.after_failure(context, failure, had_gpus, self.may_blame)
+            self._has_steps |= context.record.last_step > 0
+            is_complete = attempt.is_complete and self.await_commit_hook()  # else another job makes the last calls
+            if is_complete and attempt.target_met is not None:
+                return actions.target_met(context, step, attempt.target_met)
+            if is_complete:
+                return JobEnd("finished", f"Finished at step {step}." if self._has_steps else f"{script} has finished.")
+            only_grows = roster.can_grow and not self._alarms.cause(state.roster)
+            if attempt.done and not failure and not only_grows:
+                failure = self._alarms.after_save(step, state.roster)
+                if not failure:
+                    where = f"at step {step}" if self._has_steps else script
+                    return JobEnd("stopped", f"Stopped {where}: {self._alarms.stop}.")
+
+    def _recover(
+        self, known: RecoveryState, failure: Failure | None, running: messages.Running | None, assembly: Assembly
+    ) -> tuple[Context, Plan]:
+        """Decides on the next attempt, claims it, and records why. If the workers are `running`, only spares leave."""
+        state, plan = known, Plan("restart", "")
+        if failure:
+            decide = policy.drop_spares if running else policy.decide
+            state, plan = decide(known, failure, self._limits(), time.time())
+            _log_decision(failure, state, plan)
+        before_growth = state.active
+        if plan.action == "restart" and not running:
+            state = policy.grow(state, self._limits())
+            if self._allocation.kind != "manual" and self._nodes.are_guests(state.roster):
+                plan = replace(
+                    plan, action="new_job", text="The job has none of its own nodes left. Moving to a new one."
+                )
+        is_first = self.context is None
+        context = self._claim(state, plan, known.roster, running)
+        if is_first and assembly.last_attempt is None:
+            self._announce_job(context.record, known.roster)
+        if failure:
+            self._alarms.nodes.tolerate(plan.exclude)
+            (actions.record_lost_spares if running else actions.carry_out)(context, failure, plan)
+        if added := state.active[len(before_growth) :]:
+            actions.record_growth(context, added)
+        if is_first:
+            self._start_watching(context, assembly)
+        return context, plan
+
+    def _change_roster(self, state: RecoveryState) -> None:
+        """Follows a claim that has changed only the spares."""
+        assert self.context
+        self.context = replace(self.context, recovery=state)
+        if self._term.node not in state.roster:
+            self._office.exclusions.flush()
+            self._office.resign(f"{self._term.node} leaves the job", leaves=True)
+            raise storage.Cancelled
+        self._nodes.set_roster(state.roster)
+
+    def retry(self, what: str, operation: Callable[[], T]) -> T:
+        """Repeats an operation on the run folder until its storage works."""
+        return self._waiter.retry(what, partial(self._run.while_mounted, operation), final=())
+
+    def _last_step(self) -> int:
+        rows = self.retry("reading the metrics", partial(journal.tail, self._run.metrics))
+        rows += [entry for entry in self._unwritten if goodput.sort_of(entry) == "step"]
+        self._has_steps = bool(rows) or not self._config.script_name
+        if not self._has_steps:  # then it counts periods of running time
+            return int(self.retry("reading state.json", partial(files.read_json, self._run.state)).get("best_step", 0))
+        return rewinds.last_step(rows, self._config)
+
+    def _lost_nodes(self, roster: tuple[str, ...], step: int) -> Failure | None:
+        lost = tuple(node for node in roster if node not in self._nodes.members)
+        if not lost:
+            return None
+        cause = f"Lost contact with {', '.join(lost[:8])}"
+        return Failure("lost", step, cause, lost, unnoticed=self._config.node_timeout)
+
+    def _limits(self) -> policy.Limits:
+        launcher, rules = self._config.launcher, self._config.recovery
+        if self.context:
+            state = self.context.record.state
+        else:
+            state = self.retry("reading state.json", partial(files.read_json, self._run.state))
+        return policy.Limits(
+            nodes=launcher.nodes,
+            fewest=min(launcher.nodes, max(launcher.min_nodes or launcher.nodes, state.get("fewest_nodes", 1))),
+            max_restarts=rules.max_restarts,
+            max_skipped=rules.max_skipped_batches,
+            skip_spikes=rules.skip_spikes,
+            blames=self.may_blame,
+            unit=node_unit(self._config),
+            has_steps=self._has_steps,
+            is_script=bool(self._config.script_name),
+        )
+
+    def _claim(
+        self, state: RecoveryState, plan: Plan, voters: tuple[str, ...], running: messages.Running | None
+    ) -> Context:
+        run, number = self._run, self.claimer.claim(state, plan.action, voters)
+        attempt = running.attempt if running else number
+        agent_log.set_attempt(attempt)
+        self.retry(f"preparing {run.checkpoints}", partial(shared.fence, run.checkpoints, number))
+        if self.context:
+            self.context = replace(self.context, attempt=attempt, claim=number, recovery=state)
+        else:
+            record, storage_parts = (
+                self.open_record(number),
+                (self._waiter, self._office.outages, self._office.exclusions),
+            )
+            self.context = Context(run, self._config, self._nodes, record, attempt, number, state, *storage_parts)
+        return self.context
+
+    def _expect_attempt(self, number: int) -> None:
+        """Keeps the record from taking this leader's own claim for another's."""
+        if self.context:
+            self.context.record.attempt = number
+
+    def open_record(self, attempt: int) -> Record:
+        on_event, rewind = self._config.recovery.on_event, self._config.resolved.rewind
+        opening = partial(Record, self._run, self._term.job, attempt, on_event, self._waiter, rewind)
+        record = self.retry(f"reading the record in {self._run.path}", opening)
+        record.share = partial(handover.share, self._nodes, self._term.node)
+        self._office.storage_watch.attach(record, self._unwritten)
+        return record
+
+    def _announce_job(self, record: Record, nodes: tuple[str, ...]) -> None:
+        names = ", ".join(nodes[:8]) + (", ..." if len(nodes) > 8 else "")
+        text = f"Job {self._allocation.id or self._term.job} has started on {names}."
+        record.event("job_started", text, job=self._term.job, since=_AGENT_STARTED)
+
+    def _start_watching(self, context: Context, assembly: Assembly) -> None:
+        self._alarms.start(context.record, self._office.exclusions)
+        self._office.services.start(context, self._term.job, self._allocation)
+        for node in context.recovery.active:
+            if objection := assembly.tolerated.get(node):
+                context.record.event("warning", f"Using {node} for want of others, though {objection}.")
+
+    def await_commit_hook(self) -> bool:
+        """Returns False if the job has to end before `checkpoint.on_commit` has had each checkpoint."""
+        return self._office.services.await_commit_hook(lambda: bool(self._alarms.warning))
+
+
+def _log_decision(failure: Failure, state: RecoveryState, plan: Plan) -> None:
+    log.info(
+        "Failure of kind %s after step %d, with evidence against %s.", failure.kind, failure.step, list(failure.nodes)
+    )
+    strikes = dict(Counter(node for node, _ in state.strikes))
+    log.info(
+        "Failures since the last new step: %d. Strikes: %s. Spares left: %s.",
+        len(state.failures),
+        strikes,
+        list(state.spares),
+    )
+    log.info("Decided on %s, excluding %s and releasing %s.", plan.action, list(plan.exclude), list(plan.release))
