@@ -38,7 +38,9 @@ def killed() -> bool:
     with peer("peer.py", f"--precision={PRECISION}", "--save-every=1") as run:
         theirs = time_lost(run)
     return report(
-        f"time lost to a killed worker / Hugging Face Trainer's ({ours:.1f} s, {theirs:.1f} s)", ours / theirs, 0.25
+        f"time lost to a killed worker / Hugging Face Trainer's ({ours:.1f} s, {theirs:.1f} s)",
+        ours / theirs,
+        round(1 / 6, 3),
     )
 
 

@@ -54,7 +54,7 @@ class ForkServer:
                     self._fork(*self._to_fork.popleft())
 
     def _poll(self) -> None:
-        if select.select([self._agent.socket], [], [], 0.01 if self._unanswered_kills else 0.05)[0]:
+        if select.select([self._agent.socket], [], [], 0.002 if self._unanswered_kills else 0.02)[0]:
             self._obey(self._agent.read())
         self._reap()
 
