@@ -38,3 +38,12 @@ def test_the_limit_of_an_outer_cgroup_counts(tmp_path, line, root, limit, usage,
         (folder / usage).write_text("500")
         (folder / "memory.stat").write_text(f"{prefix}active_file 100\n{prefix}inactive_file 50\n")
     assert list(memory.cgroup_limits(tmp_path / "cgroup", tmp_path)) == [(1000, 350)]
+
+
+@pytest.mark.parametrize(
+    ("spare", "disk", "slots", "fits"),
+    [(700, Disk(999, 999), 5, True), (699, Disk(999, 999), 4, False), (1099, Disk(999, 999, in_memory=True), 4, False)],
+)
+def test_the_peer_tier_takes_only_what_the_others_leave(spare, disk, slots, fits):
+    room = fit(Checkpoint(), snapshot=100, copies=2, spare=spare, disk=disk, has_peer=True)
+    assert (room.slots, room.tiers, list(room.shortfalls)) == (slots, ALL + ["peer"] * fits, ["peer"] * (not fits))
