@@ -14,6 +14,7 @@ from keepstep.run import storage
 from keepstep.run.files import JsonDict
 
 _TAIL_BYTES = 2**18
+_SAMPLES = 300  # stretches of a file
 
 
 def event(kind: str, text: str, /, **details: Any) -> JsonDict:
@@ -47,6 +48,24 @@ def rows_of_step(path: Path, step: int) -> list[JsonDict]:
     """A step's rows of metrics, oldest first. It scans the file, and parses only those."""
     start = line({"step": step}).removesuffix(b"}\n") + b","
     return list(Follower(path).stream(start))
+
+
+def sample(path: Path, most_bytes: int) -> tuple[list[JsonDict], float]:
+    """All rows, or of a larger file about `most_bytes` of them, from all over it. Also returns their share of it."""
+    size = _size(path)
+    if size <= most_bytes:
+        return Follower(path).rows(), 1
+    rows, taken, follower = [], 0, Follower(path)
+    for start in range(0, size, size // _SAMPLES + 1):
+        if start < follower.position:  # a row is longer than the distance between two samples
+            continue
+        follower.position = start
+        for row in follower.stream():
+            rows.append(row)
+            taken += len(line(row))
+            if follower.position - start >= most_bytes // _SAMPLES:
+                break
+    return rows, taken / size
 
 
 def _size(path: Path) -> int:

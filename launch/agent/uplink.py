@@ -6,7 +6,12 @@ from keepstep.protocol import messages
 from keepstep.protocol.resumable import ResumableChannel
 
 _OfEachRank = (
-    messages.NeedCheckpoint | messages.StateLoaded | messages.SnapshotReady | messages.ComputePace | messages.StepTimes
+    messages.CheckDone
+    | messages.NeedCheckpoint
+    | messages.StateLoaded
+    | messages.SnapshotReady
+    | messages.ComputePace
+    | messages.StepTimes
 )
 _HOLD_SECONDS = 0.1
 

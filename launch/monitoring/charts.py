@@ -72,13 +72,14 @@ def _time_by_cause(runs: dict[str, History]) -> Any:
 
 def _timeline(run: History) -> Any:
     """Each node's role over time, with incidents. Of a large job: the nodes in incidents, and the first few others."""
-    stints, failures = run.stints(), [incident for incident in run.incidents if "seconds" in incident]
-    named = [node for incident in failures for node in incident["nodes"]] + sorted(stint.node for stint in stints)
-    shown = sorted(list(dict.fromkeys(named))[:_MOST_NODES])
+    failures = [incident for incident in run.incidents if "seconds" in incident]
+    named = [node for incident in failures for node in incident["nodes"]]
+    stints = run.stints(named, _MOST_NODES)
+    shown = sorted(list(dict.fromkeys([*named, *(stint.node for stint in stints)]))[:_MOST_NODES])
     rows = ["the run", *map(escape, shown)]
     figure = new_figure("UTC", "", height=max(300, 100 + 18 * len(rows)), xaxis_type="date", barmode="overlay")
     for role, colour in (("training", "#a9c4f2"), ("spare", "#e1e5ec")):
-        in_role = [stint for stint in stints if stint.role == role and stint.node in shown]
+        in_role = [stint for stint in stints if stint.role == role]
         lengths, starts = [1000 * (s.end - s.start) for s in in_role], _dates([s.start for s in in_role])
         y = [escape(stint.node) for stint in in_role]
         figure.add_bar(x=lengths, base=starts, y=y, name=role, orientation="h", marker_color=colour, hoverinfo="y+name")

@@ -3,7 +3,7 @@
 import bisect
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from trainer.folder import RunFolder
 
 POINTS = 1500
 HEAT_STEPS, HEAT_RANKS = 300, 256
+_SAMPLED_BYTES = 2**25  # of the timings by rank, and of the hardware samples
 _KEYS = (
     *("step", "time", "clock", "loss", "val_loss", "tokens", "lr", "grad_norm", "global_batch", "stage"),
     *("tokens_per_s", "all_tokens_per_s", "mfu", "seconds", "memory_gib", *format.SPLIT),
@@ -64,7 +65,8 @@ class History:
         self.starts = [event for event in self.events if event["kind"] in ("start", "resume")]
         self.starts = self.starts or [event for event in self.events if event["kind"] == "script_started"]
         self.samples: defaultdict[str, list[JsonDict]] = defaultdict(list)
-        for sample in journal.Follower(run.nodes).stream():
+        samples, self._sampled_share = journal.sample(run.nodes, _SAMPLED_BYTES)
+        for sample in samples:
             self.samples[sample["node"]].append(sample)
 
     def series(self, x: str, y: str) -> tuple[Array, Array]:
@@ -116,7 +118,7 @@ class History:
 
     def joules(self) -> float | None:
         values = [s["joules"] for samples in self.samples.values() for s in samples if s["joules"] is not None]
-        return sum(values) if values else None
+        return sum(values) / self._sampled_share if values else None
 
     def heat(self) -> tuple[Array, Array, Array]:
         """The heat map's steps, ranks and seconds. A cell that covers several ranks shows the slowest.
@@ -125,7 +127,7 @@ class History:
         """
         by_step: dict[int, Array] = {}
         width = max(1, -(-max((start["ranks"] for start in self.starts), default=1) // HEAT_RANKS))
-        for row in journal.Follower(self.run.ranks).stream():
+        for row in journal.sample(self.run.ranks, _SAMPLED_BYTES)[0]:
             own: Any = np.sum([row[key] for key in format.SPLIT if key != "communication_s"], 0, np.float32)
             by_step[row["step"]] = np.maximum.reduceat(own, range(0, len(own), width))
         steps = np.array(sorted(by_step))
@@ -136,15 +138,21 @@ class History:
             steps, cells = _means(steps, HEAT_STEPS), _means(cells, HEAT_STEPS)
         return steps, np.arange(cells.shape[1]) * width, cells.T
 
-    def stints(self) -> list[Stint]:
-        """Each node's role in each attempt. An attempt lasts from its claim to the next, or to the end of its job."""
+    def stints(self, first: Sequence[str] = (), most: int | None = None) -> list[Stint]:
+        """Each node's role in each attempt. An attempt lasts from its claim to the next, or to the end of its job.
+
+        Of more nodes than `most`, it takes those that come `first`, and then those of the latest attempts.
+        """
+        shown = list(dict.fromkeys(first))[:most]
         ends = [e["time"] for e in self.events if e["kind"] in ("finished", "stopped", "failed", "new_job")]
         last = max([e["time"] for e in self.events] + self.steps["time"][-1:].tolist(), default=0)
-        found = []
+        found: list[Stint] = []
         for claim in claims.newest_first(self.run):
             end, last = min([last, *(time for time in ends if time > claim.time)]), claim.time
             roles = {"training": claim.known.active, "spare": claim.known.spares} if claim.action == "restart" else {}
-            found += [Stint(node, role, claim.time, end) for role, nodes in roles.items() for node in nodes]
+            shown = list(dict.fromkeys([*shown, *sorted(claim.known.roster)]))[:most]
+            for role, nodes in roles.items():
+                found += (Stint(node, role, claim.time, end) for node in sorted(set(shown).intersection(nodes)))
         return found
 
 

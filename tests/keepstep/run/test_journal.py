@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+from keepstep.run import journal
+
 FILL = """
 import pathlib, resource, sys
 from keepstep.run.journal import Appender
@@ -21,3 +25,14 @@ def test_lines_that_a_full_disk_has_torn_are_completed_and_none_is_repeated(tmp_
     said = subprocess.run([sys.executable, "-c", FILL, tmp_path / "file"], capture_output=True, text=True, check=True)
     assert said.stdout.split() == ["full"] * 3
     assert (tmp_path / "file").read_text() == "first\nsecond\nthird\n"
+
+
+@pytest.mark.parametrize("padding", [0, 20_000])
+def test_a_large_file_is_sampled_from_its_start_to_its_end(tmp_path, padding):
+    rows = [{"step": step, "padding": "x" * padding} for step in range(1000 if padding else 50_000)]
+    (path := tmp_path / "rows").write_bytes(b"".join(map(journal.line, rows)))
+    assert journal.sample(path, path.stat().st_size) == (rows, 1)
+    some, share = journal.sample(path, 100_000)
+    steps = [row["step"] for row in some]
+    assert steps == sorted(set(steps)) and steps[0] == 0 and steps[-1] > 0.99 * len(rows)
+    assert share < 0.35 and len(some) / share == pytest.approx(len(rows), rel=0.01)

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from keepstep.checkpoint.manifest import File, Manifest, file_name
+from launch.records import claims
 from launch.recovery.catalog import Catalog
-from launch.recovery.policy import Failure, Limits, RecoveryState, decide, share_of_vote
+from launch.recovery.policy import Dispute, Failure, Limits, RecoveryState, decide, grow, share_of_vote
+from trainer.folder import RunFolder
 
 LIMITS = Limits(nodes=3, fewest=3, max_restarts=10, max_skipped=2, skip_spikes=False)
 KNOWN = RecoveryState(active=("a", "b", "c"), spares=("s",))
@@ -228,3 +230,24 @@ def test_under_any_faults_one_attempt_counts_no_commit_is_lost_and_the_run_ends(
         ends.append(simulation.run())
         assert ends[-1] == "failed" or not simulation.bug
     assert "finished" in ends
+
+
+def test_a_run_grows_back_by_whole_units_and_keeps_its_ranks():
+    shrunk, limits = RecoveryState(active=("a", "b"), spares=("s",)), replace(LIMITS, nodes=6, unit=2)
+    assert grow(shrunk, limits) == shrunk
+    assert grow(replace(shrunk, spares=tuple("stu")), limits) == RecoveryState(tuple("abst"), ("u",))
+    assert grow(replace(shrunk, spares=tuple("stuvw")), limits) == RecoveryState(tuple("abstuv"), ("w",))
+
+
+def test_a_dispute_blames_nobody_and_what_follows_it_outlives_the_leader(tmp_path):
+    dispute = Dispute(8, 3, (("share 0", ("a",), 1), ("share 0", ("b",), 2)))
+    disputed, (plan,) = after(Failure("disputed", 7, "they differ", ("a",), dispute=dispute))
+    assert (disputed.active, disputed.spares, plan.exclude) == (("s", "b", "c"), ("a",), ())
+    decided, (plan,) = after(Failure("miscomputed", 7, "b is wrong", ("b",), tainted=(2, 3)), known=disputed)
+    assert (decided.active, decided.dispute, plan.exclude) == (("s", "a", "c"), None, ("b",))
+    assert [decided.is_tainted(*key) for key in ((1, 3), (1, 4), (2, 7), (3, 7))] == [False, True, True, False]
+
+    (run := RunFolder(tmp_path)).make()
+    for number, state in enumerate((disputed, decided), 1):
+        claims.make(run, claims.Claim(number, known=state))
+    assert [claim.known for claim in claims.newest_first(run)] == [decided, disputed]
