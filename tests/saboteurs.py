@@ -82,6 +82,18 @@ def first_agent(name):
     return at_start("agent", f"time.sleep(0 if node == {name!r} else 4)")
 
 
+def leading_in_turn(*names):
+    """Each term is won by the next of these nodes, since the others stand late."""
+    source = f"""
+        from launch.agent.election import Election
+        def stand(self, term, *args, stand=Election._stand):
+            time.sleep(0 if {names!r}[term - 1 : term] in ((), (self._node.name,)) else 3 if term == 1 else 1)
+            stand(self, term, *args)
+        Election._stand = stand
+    """
+    return at_start("agent", source)
+
+
 # For steps that are shorter than a copy. Once all ranks have begun a step, the last one's copies are done.
 AWAIT_COPIES = at_a_step("True", "session.checkpoints.drain()")
 ASK_SCHEDULER_OFTEN = constant("launch.leader.watch.scheduler", "_ASK_SECONDS", 1)

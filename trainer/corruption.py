@@ -36,7 +36,8 @@ class CorruptionDetector:
         self._dims = dims = ParallelDims.of(config, session.world.size)
         is_deterministic = self._world.device.type == "cpu" or config.train.deterministic
         self._interval = config.recovery.replay_interval(is_deterministic)
-        self._trusted = int(session.progress.loop.get("trusted", session.step))  # no step up to this is in doubt
+        stored = int(session.progress.loop.get("trusted", session.step))
+        self._trusted = max(stored, session.worker.start.trusted_step)  # no step up to this is in doubt
         self._weights_may_differ = False  # that has been reported
         shares_on_a_node = max(1, config.resolved.procs_per_node // (dims.tp * dims.cp))
         self._shift = shares_on_a_node if dims.data >= 2 * shares_on_a_node else 1
@@ -153,7 +154,7 @@ class CorruptionDetector:
         """Returns if training is to go on."""
         self._client.mark("saving")
         trusted = self._trusted if self._interval else self._session.checkpoints.last_shared_step
-        if self._world.rank == 0:
+        if self._world.rank in (0, self._world.size // 2, self._world.size - 1):
             self._client.send(messages.Mismatch(step, what, found, trusted))
         if self._client.receive(messages.MismatchVerdict).go_on:
             return

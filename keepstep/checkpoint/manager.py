@@ -161,7 +161,10 @@ class CheckpointManager:
         if slot is not None and self._has_resized():
             return self.after_step(progress, self._world.add_up(self.vote(progress.step)))
         for tier in due.difference(tiers):
-            self._skip(tier, progress.step, held)
+            self._clocks[tier].skipped(progress.step)
+            self._report_skip(tier, progress.step, held)
+        if self.replication.is_late(progress.step, time.monotonic()):
+            self._report_skip("peer", progress.step, held)
         if slot is not None:
             if "slow" in objections:
                 self._client.mark("saving")
@@ -248,8 +251,7 @@ class CheckpointManager:
         held["peer"] = self.replication.slots
         return objections, held
 
-    def _skip(self, tier: str, step: int, held: dict[str, set[int]]) -> None:
-        self._clocks[tier].skipped(step)
+    def _report_skip(self, tier: str, step: int, held: dict[str, set[int]]) -> None:
         now = time.monotonic()
         if self._world.rank == 0 and now - self._skip_reported_at.get(tier, -math.inf) > _REMIND_SECONDS:
             self._skip_reported_at[tier] = now

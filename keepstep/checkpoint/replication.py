@@ -42,6 +42,10 @@ class Replication:
     def is_sending(self) -> bool:
         return self._sending is not None and self._has_arrived is None
 
+    def is_late(self, step: int, now: float) -> bool:
+        """Whether a cadence that the user has set is due, while the last replica is still on its way from some node."""
+        return self.needs_snapshots and self._sending is not None and self._clock.due(step, now, 0)
+
     def begin(self, key: Key, slot: int, now: float) -> None:
         self._sending, self._has_arrived = Held(key, slot), None
         self._clock.taken(key[1], now)

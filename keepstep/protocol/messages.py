@@ -173,6 +173,8 @@ class Running(Reply):
     can_go_on: bool  # the workers of `attempt` are training, and have not been told to stop
     answers: int  # how many results and verdicts the last leader has sent them
     device: str
+    ranks: int = 0
+    mismatch: JsonDict | None = None  # the fields of one that has had no verdict
 
 
 class DescribeAttempt(Request[Running]):
@@ -214,7 +216,8 @@ class GivingWay(Message):
 
 
 class EndJob(Message):
-    state: str  # the run's, or "dismissed" for a node that must leave, or "outvoted"
+    state: str  # the run's, or "dismissed" for a node that must leave, or "outvoted", or "refused"
+    cause: str = ""  # why a newcomer is refused
 
 
 # ---- Leader to the workers, through their agent
@@ -248,6 +251,7 @@ class StartTraining(Start):
     needs_gpus: bool = False  # the job has had them, so train.device=auto may not fall back on the CPU
     replicated: Key | None = None  # the snapshot to keep in memory until a newer one is on its holders,
     replicated_slot: int | None = None  # and where it is
+    trusted_step: int = 0  # replays have cleared the state up to here, whatever its own checkpoint says
     disputed_step: int | None = None  # replay it, and report all checksums
 
 
@@ -469,7 +473,10 @@ class AnomalyFound(Report):
 
 
 class Mismatch(Report):
-    """Ranks that should have the same values do not. The workers wait for a `MismatchVerdict`, or to be killed."""
+    """Ranks that should have the same values do not. The workers wait for a `MismatchVerdict`, or to be killed.
+
+    A few nodes report it, so that it outlives any one of them. The leader acts on rank 0's.
+    """
 
     step: int
     what: Literal["gradients", "weights"]

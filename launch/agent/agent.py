@@ -101,6 +101,8 @@ class Agent:
             else:
                 if isinstance(message, messages.EndJob):
                     log.info("The leader has ended the job on this node: %s.", message.state)
+                    if message.cause:
+                        log.warning("%s cannot join: %s.", node.name, message.cause)
                     return message.state
                 if sender == "leader" and isinstance(message, messages.Disconnected):
                     log.info("The leader is gone (%s). Electing another.", leader.end_cause)

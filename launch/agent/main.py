@@ -32,6 +32,7 @@ from trainer.folder import RunFolder
 log = logging.getLogger(__name__)
 
 _LAST_WRITE_SECONDS = 5
+_BAD_ENDS = ("failed", "outvoted", "refused")
 _MOST_LEADER_ERRORS = 3  # times that this node's leader may give way after an error of its own
 
 
@@ -51,7 +52,7 @@ def main(run: RunFolder, job: int | None, job_id: str | None, name: str | None, 
     except UserError as error:
         agent_errors.write(run, job, round_, name, str(error))
         raise
-    return int(state in ("failed", "outvoted"))
+    return int(state in _BAD_ENDS)
 
 
 def join(run: RunFolder, wanted: int | None, name: str | None, index: int | None) -> int:
@@ -68,7 +69,7 @@ def join(run: RunFolder, wanted: int | None, name: str | None, index: int | None
     node = replace(node, rack=own.rack, is_guest=True, guest_job=own.id)
     state = serve_leaders(run, config, node, job.number, claim.round, claim.term)
     print(f"{name} has left the job: {state}. `keepstep logs {run.for_shell()}` has the events.")
-    return int(state in ("failed", "outvoted"))
+    return int(state in _BAD_ENDS)
 
 
 def _live_job(run: RunFolder, wanted: int | None) -> tuple[jobs.Job, claims.Claim]:

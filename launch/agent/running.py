@@ -25,7 +25,7 @@ _Lasting = (
 
 class RunningAttempt:
     def __init__(self, start: messages.StartTraining, workers: int, is_script: bool, node_timeout: float) -> None:
-        self._attempt = start.attempt
+        self._attempt, self._ranks = start.attempt, start.ranks
         self._row_seconds = 3 * node_timeout  # a leader may have been dead for one timeout before that is noticed
         self._loading = 0 if is_script and not start.resuming else workers  # ranks. A script may never attach.
         self._has_store = self._is_ending = False
@@ -85,7 +85,8 @@ class RunningAttempt:
         self._events += (message for message in unconfirmed if isinstance(message, messages.Event))
 
     def describe(self) -> messages.Running:
-        return messages.Running(self.can_go_on, self._answers, self._device)
+        mismatch = next((vars(report) for report in self._lasting if isinstance(report, messages.Mismatch)), None)
+        return messages.Running(self.can_go_on, self._answers, self._device, self._ranks, mismatch)
 
     def rows(self) -> list[JsonDict]:
         """The latest steps' metrics, which the last leader may not have had."""

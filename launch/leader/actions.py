@@ -32,6 +32,7 @@ def carry_out(context: Context, failure: Failure, plan: Plan) -> None:
     look = f" {_how_to_see(context, failure, is_skipped)}" if failure.kind == "anomaly" else ""
     if failure.tainted:
         look = f" Going back to a checkpoint of step {failure.tainted[1]} or earlier."
+        record.update(trusted=failure.tainted[1])
     _note_departures(context, failure)
     if plan.action != "give_up":
         about = {"step": failure.step, "failure": failure.kind, "nodes": failure.nodes, "cause": failure.cause}
@@ -65,7 +66,7 @@ def record_lost_spares(context: Context, failure: Failure, plan: Plan) -> None:
 
 
 def _note_departures(context: Context, failure: Failure) -> None:
-    context.departed.extend(set(failure.nodes).difference(context.recovery.roster, failure.listed))
+    context.departed.extend({*failure.nodes, *failure.wrong}.difference(context.recovery.roster, failure.listed))
     if failure.kind == "lost":
         context.lost.update(failure.nodes)
 

@@ -1,12 +1,13 @@
 """Acts on the workers' report that ranks disagree: blames a node, has a spare decide, or only warns."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from keepstep.protocol import messages
 from launch.leader.context import Context
 from launch.leader.roster import Roster
 from launch.recovery import mismatches
-from launch.recovery.policy import Dispute, Failure
+from launch.recovery.policy import Dispute, Failure, RecoveryState
 
 
 class Arbiter:
@@ -17,15 +18,11 @@ class Arbiter:
     def hear(self, report: messages.Mismatch) -> Failure | None:
         """Returns a failure if the attempt has to end now."""
         context, state = self._context, self._roster.state
-        results = mismatches.by_node(report.checksums, state.active, context.config.resolved.procs_per_node)
-        dispute = state.dispute if report.what == "gradients" else None
-        is_retrial = bool(dispute and (dispute.step, dispute.ranks) == (report.step, context.ranks))
-        if dispute and is_retrial:
-            results += dispute.results
+        finding = _judge(report, state, context.config.resolved.procs_per_node)
+        if is_retrial := _is_retrial(report, state, context.ranks):
             self._roster.state = replace(state, dispute=None)
-        finding = mismatches.judge(results, len(state.active))
         if finding.wrong:
-            return self._blame(report, finding)
+            return _blame(report, finding)
         involved = finding.involved
         names = ", ".join(involved[:8]) + (", ..." if len(involved) > 8 else "")
         cause = f"At step {report.step}, {report.what} that should be the same differ, on {names}"
@@ -39,18 +36,49 @@ class Arbiter:
         context.nodes.tell_all(messages.MismatchVerdict(go_on=not spare_can_decide))
         return None
 
-    def _blame(self, report: messages.Mismatch, finding: mismatches.Finding) -> Failure:
-        cause = "; ".join(
-            f"{node} computes wrong numbers: at step {report.step}, {evidence}"
-            for node, evidence in list(finding.wrong.items())[:4]
-        )
-        tainted = self._context.attempt, report.trusted_step
-        return Failure("miscomputed", report.step - 1, cause, tuple(finding.wrong), tainted=tainted)
-
     def _warn(self, report: messages.Mismatch, cause: str, involved: list[str]) -> None:
         text = (
             f"{cause}. No third node can tell which is wrong, so none is blamed, and training goes on. "
             f"The steps after {report.trusted_step} may be wrong."
         )
         about = {"step": report.step, "nodes": involved[:8], "trusted_step": report.trusted_step}
-        self._context.record.event("mismatch", text, **about)
+        record = self._context.record
+        record.event("mismatch", text, **about)
+        if record.state["doubted_after"] is None:
+            record.update(doubted_after=report.trusted_step)
+
+
+def left_undecided(replies: Collection[messages.Running], state: RecoveryState, per_node: int) -> Failure | None:
+    """Judges a mismatch that the last leader has not acted on. `replies` are the active nodes' that are left."""
+    fields = next((reply.mismatch for reply in replies if reply.mismatch), None)
+    if not fields:
+        return None
+    report = messages.Mismatch(**fields)
+    has_same_ranks = {(reply.attempt, reply.ranks) for reply in replies} == {
+        (report.attempt, len(state.active) * per_node)
+    }
+    if not has_same_ranks or state.is_tainted(report.attempt, report.step):  # it has acted
+        return None
+    finding = _judge(report, state, per_node)
+    return _blame(report, finding) if finding.wrong else None
+
+
+def _is_retrial(report: messages.Mismatch, state: RecoveryState, ranks: int) -> bool:
+    dispute = state.dispute
+    return report.what == "gradients" and dispute is not None and (dispute.step, dispute.ranks) == (report.step, ranks)
+
+
+def _judge(report: messages.Mismatch, state: RecoveryState, per_node: int) -> mismatches.Finding:
+    results = mismatches.by_node(report.checksums, state.active, per_node)
+    if state.dispute and _is_retrial(report, state, len(state.active) * per_node):
+        results += state.dispute.results
+    return mismatches.judge(results, len(state.active))
+
+
+def _blame(report: messages.Mismatch, finding: mismatches.Finding) -> Failure:
+    cause = "; ".join(
+        f"{node} computes wrong numbers: at step {report.step}, {evidence}"
+        for node, evidence in list(finding.wrong.items())[:4]
+    )
+    wrong, tainted = tuple(finding.wrong), (report.attempt, report.trusted_step)
+    return Failure("miscomputed", report.step - 1, cause, wrong, tainted=tainted, wrong=wrong)

@@ -19,7 +19,7 @@ from launch.leader.resume import ResumePoint
 from launch.leader.roster import Roster
 from launch.leader.saves import Saves
 from launch.leader.watch.nodes import Departure
-from launch.recovery import diagnosis
+from launch.recovery import diagnosis, policy
 from launch.recovery.policy import Failure
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class Attempt:
                 message = self._nodes.inbox.get()
                 if isinstance(message, messages.StepDone | messages.Event):
                     self._note(message)
-        return unkillable or failure
+        return policy.superseding(unkillable, failure) if unkillable else failure
 
     def _adopt(self, running: messages.Running) -> None:
         log.info("Going on with the workers of attempt %d.", running.attempt)
@@ -113,6 +113,7 @@ class Attempt:
             needs_gpus=self._needs_gpus,
             replicated=replicated,
             replicated_slot=replicated and resume.catalog.slot(replicated),
+            trusted_step=resume.trusted_step,
             disputed_step=dispute.step if dispute and dispute.ranks == context.ranks else None,
         )
         for position, node in enumerate(self._active):
@@ -163,7 +164,7 @@ class Attempt:
                 case messages.AnomalyFound():
                     return diagnosis.anomaly(message, self.step, self._active, self._per_node)
                 case messages.Mismatch():
-                    if failure := self._arbiter.hear(message):
+                    if message.rank == 0 and (failure := self._arbiter.hear(message)):
                         return failure
                 case messages.SaveRaised():
                     return Failure("bug", self.step, f"A save raised {message.cause}", (), message.traceback)

@@ -51,12 +51,11 @@ def invite(
     return answered
 
 
-def adoptable(nodes: Nodes, active: Sequence[str]) -> messages.Running | None:
+def adoptable(nodes: Nodes, active: Sequence[str], replies: Mapping[str, messages.Running]) -> messages.Running | None:
     """The attempt that the last leader has left running, if it can go on. If not, this kills its workers.
 
     It cannot if that leader got no further than telling some of the nodes a result.
     """
-    replies = nodes.poll(active, messages.DescribeAttempt())
     views = {(reply.attempt, reply.can_go_on, reply.answers) for reply in replies.values()}
     all_agree = len(replies) == len(active) and len(views) == 1
     if all_agree and replies[active[0]].can_go_on and not nodes.are_guests(nodes.members):

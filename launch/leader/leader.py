@@ -49,7 +49,7 @@ class Leader:
         self.resigned = False  # its thread may hang on storage from then on
         self.resigned_on_error = False
         self.has_left = False  # it takes no more connections
-        self.nodes.serve(listener, run.secret(), self._hear)
+        self.nodes.serve(listener, run.secret(), self._hear, self.alarms.nodes.forget)
 
     def withdraw(self) -> None:
         """Closes the listener without leading, because another node has won the election."""

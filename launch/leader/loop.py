@@ -88,7 +88,7 @@ class Loop:
         step, had_gpus, running = self._last_step(), False, assembly.running
         while True:
             if lost := self._lost_nodes(state.roster, step):
-                failure = replace(lost, tainted=failure.tainted if failure else None)
+                failure = policy.superseding(lost, failure)
             if failure and set(failure.nodes) & set(state.active):
                 running = None
             context, plan = self._recover(state, failure, running, assembly)

@@ -65,8 +65,14 @@ class Nodes:
         self._has_refused_a_guest = False
         self._has_ended = False
 
-    def serve(self, listener: socket.socket, secret: bytes, on_urgent: Callable[[Urgent], None]) -> None:
-        self._listener, self._on_urgent = listener, on_urgent
+    def serve(
+        self,
+        listener: socket.socket,
+        secret: bytes,
+        on_urgent: Callable[[Urgent], None],
+        on_join: Callable[[str], None],
+    ) -> None:
+        self._listener, self._on_urgent, self._on_join = listener, on_urgent, on_join
         serve(listener, secret, self._listen)
 
     def wait(self, enough: Callable[[Collection[str]], bool], seconds: float) -> None:
@@ -107,9 +113,9 @@ class Nodes:
             newcomers, self._newcomers = self._newcomers, set()
         return sorted(newcomers)
 
-    def dismiss(self, newcomer: str) -> None:
+    def dismiss(self, newcomer: str, cause: str) -> None:
         self._has_refused_a_guest |= self.are_guests([newcomer])
-        self.tell(newcomer, messages.EndJob("dismissed"))
+        self.tell(newcomer, messages.EndJob("refused", cause))
 
     def has_refused_a_guest(self) -> bool:
         """Since the last call."""
@@ -188,6 +194,7 @@ class Nodes:
             member.channel.attach(connection).wait()
         elif channel := self._admit(join, connection):
             try:
+                self._on_join(join.name)
                 for message in channel.read_all():
                     self._take(join.name, message.messages() if isinstance(message, messages.Bundle) else [message])
             finally:

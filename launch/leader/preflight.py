@@ -59,11 +59,18 @@ def full(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str], abs
 
 
 def wrong_products(
-    config: Config, nodes: Nodes, names: Sequence[str], needs_gpus: bool, seconds: float = ANSWER_SECONDS
+    config: Config,
+    nodes: Nodes,
+    names: Sequence[str],
+    needs_gpus: bool,
+    seconds: float = ANSWER_SECONDS,
+    is_cancelled: Callable[[], bool] = lambda: False,
 ) -> dict[str, str]:
     """Runs the matrix product once on each node, whatever its speed. Returns why each one that fails has."""
     wrong = {}
-    for node, results in _run_test(config, nodes, "product", [(node,) for node in names], seconds).items():
+    for node, results in _run_test(
+        config, nodes, "product", [(node,) for node in names], seconds, is_cancelled
+    ).items():
         if causes := [result.get("cause", "a wrong answer") for result in results if not result.get("right")]:
             wrong[node] = f"matrix product: {causes[0]}"
         elif needs_gpus and any(result["device"] != "cuda" for result in results):
@@ -169,6 +176,7 @@ def _run_test(
     test: Literal["product", "all_reduce"],
     groups: Sequence[Sequence[str]],
     seconds: float,
+    is_cancelled: Callable[[], bool] = lambda: False,
 ) -> Mapping[str, list[JsonDict]]:
     """Runs the test on each group's workers, as a process group of their own. A worker that fails gives a `cause`."""
     per_node, number = config.resolved.procs_per_node, -time.monotonic_ns()  # no attempt has this number
@@ -176,7 +184,7 @@ def _run_test(
     with nodes.test_inbox(number) as inbox:
         for node, group in group_of.items():
             nodes.tell(node, messages.StartCheck(number, len(group) * per_node, group.index(node) * per_node, test))
-        results = _collect(nodes, inbox, group_of, per_node, seconds)
+        results = _collect(nodes, inbox, group_of, per_node, seconds, is_cancelled)
     nodes.poll(group_of, messages.Halt())
     return {node: results[node] + [{"cause": "no answer"}] * (per_node - len(results[node])) for node in group_of}
 
@@ -187,12 +195,13 @@ def _collect(
     group_of: Mapping[str, Sequence[str]],
     per_node: int,
     seconds: float,
+    is_cancelled: Callable[[], bool],
 ) -> defaultdict[str, list[JsonDict]]:
     results: defaultdict[str, list[JsonDict]] = defaultdict(list)
     waiting, began = set(group_of), clock.now()
-    while waiting and clock.since(began) < seconds:
+    while waiting and clock.since(began) < seconds and not is_cancelled():
         try:
-            message = inbox.get(timeout=0.5)
+            message = inbox.get(timeout=0.1)
         except queue.Empty:
             waiting &= nodes.members.keys()
             continue

@@ -12,7 +12,7 @@ from keepstep.run import files, journal
 from keepstep.run.storage import Waiter
 from keepstep.utils import clock
 from launch import schedulers
-from launch.leader import handover, preflight
+from launch.leader import arbiter, handover, preflight
 from launch.leader.exclusion_list import ExclusionList
 from launch.leader.nodes import Nodes
 from launch.leader.term import Outvoted, Term
@@ -63,7 +63,11 @@ class Rendezvous:
         log.info("Taking over from %s at attempt %d, with %s.", term.last_leader, claim.number, nodes.in_order())
         excluded = self._exclusions.entries()
         tolerated = {node: "" for node in roster if node in excluded}
-        return Assembly(claim.known, claim.number, None, tolerated, handover.adoptable(nodes, claim.known.active))
+        replies = nodes.poll(claim.known.active, messages.DescribeAttempt())
+        if running := handover.adoptable(nodes, claim.known.active, replies):
+            return Assembly(claim.known, claim.number, None, tolerated, running)
+        failure = arbiter.left_undecided(replies.values(), claim.known, self._config.resolved.procs_per_node)
+        return Assembly(claim.known, claim.number, failure, tolerated)
 
     def gather(self) -> tuple[list[str], dict[str, str]]:
         """The nodes that have joined a new round, in order, and why each of the others has not."""

@@ -36,7 +36,6 @@ class ResumePoint:
         last = context.recovery.failures[-1:]
         # A bad update shows only in the step after it, so that update is replayed too.
         goes_back = bool(last and last[0].kind == "anomaly" and not last[0].recurred)
-        self._goes_back_for_taint = any(failure.tainted for failure in context.recovery.failures)
         self._line: list[tuple[Path, Manifest]] | None = None  # of the shared tier. None: it has not been read.
         self._tainted: list[tuple[Path, Manifest]] = []
         self._lacks_shared_copy = had == self.step
@@ -125,6 +124,19 @@ class ResumePoint:
         return self.listing.step if self.listing else 0
 
     @property
+    def trusted_step(self) -> int:
+        """A finished run that is extended counts as sound, since it has kept no way back."""
+        if self.listing and self.listing.final:
+            return self.step
+        return min(self.step, int(self._context.record.state["trusted"]))
+
+    @property
+    def _goes_back_for_taint(self) -> bool:
+        """Nothing has been saved since a node was found to compute wrong numbers."""
+        tainted = self._context.recovery.tainted
+        return bool(tainted) and (not self.listing or self.listing.attempt <= tainted[-1][0])
+
+    @property
     def last_shared(self) -> int:
         if self._line is None:
             return min(self.step, int(self._context.record.state["checkpoints"].get("shared", 0)))
@@ -179,6 +191,12 @@ class ResumePoint:
                 record.event("warning", f"{path} may hold wrong numbers, and could not be removed: {error}")
         if self._goes_back_for_taint and not self.listing:
             record.update(first_saved=None)
+        earlier = filter(None, [self.listing, *(listing for _, listing in self._tainted)])
+        settings = result_settings(self._context.config)
+        if self._goes_back_for_taint and any(listing.settings != settings for listing in earlier):
+            text = f"The run's settings were changed after step {self.step}. They now apply from that step on."
+            record.event("warning", f"{text} This changes the result.")
+        record.update(trusted=self.trusted_step)
 
     def _announce(self, device: str) -> None:
         record, ranks, step = self._context.record, self._context.ranks, self.step

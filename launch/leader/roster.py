@@ -88,12 +88,12 @@ class Roster:
             elif node in excluded or node in leaving:
                 why = f"it is excluded ({excluded[node].evidence})" if node in excluded else leaving[node].cause
                 record.event("warning", f"{node} cannot join: {why}.", node=node)
-                self._nodes.dismiss(node)
+                self._nodes.dismiss(node, why)
             elif fault:
                 failure = Failure("unfit", step, f"{node} cannot join: {fault}", (node,))
                 record.event("warning", f"{failure.cause}.", node=node)
                 actions.exclude(self._context, policy.Plan("restart", "", exclude=(node,)), failure)
-                self._nodes.dismiss(node)
+                self._nodes.dismiss(node, fault)
             else:
                 fit.append(node)
         if not fit:
@@ -103,6 +103,11 @@ class Roster:
             record.event("spare_joined", f"{node} has joined as a spare. Spares: {len(self.state.spares)}.", node=node)
             for imported in self._context.imports.values():
                 self._nodes.tell(node, imported)
+        config = self._context.config
+        if config.checkpoint.replicates and config.launcher.nodes + config.launcher.spares == 1:
+            record.event(
+                "warning", "The job began with one node, so it has no peer tier. launcher.spares=1 gives it one."
+            )
         self._announce()
 
     def _claim(self, state: RecoveryState) -> None:

@@ -47,7 +47,7 @@ class Saves:
         self._roster = roster or (lambda: context.recovery)
         self._context, self._run, self._nodes, self._record = context, context.run, context.nodes, context.record
         self._retention = context.config.checkpoint.shared
-        self._sealed: dict[int, list[messages.SnapshotReady]] = defaultdict(list)
+        self._sealed: dict[tuple[str, int], dict[int, messages.SnapshotReady]] = defaultdict(dict)  # by tier and step
         self._threads = {tier: ThreadPoolExecutor(1) for tier in ("local", "shared")}
         self._reported = dict.fromkeys(self._threads, 0.0)
         self._stood_in_for: set[str] = set()
@@ -55,11 +55,11 @@ class Saves:
 
     def snapshot_ready(self, message: messages.SnapshotReady) -> None:
         """Starts the saves once all ranks have reported that step."""
-        step = message.part["step"]
-        self._sealed[step].append(message)
-        if len(self._sealed[step]) == message.part["ranks"]:
-            copies = [(sealed.node, sealed.part, sealed.place) for sealed in self._sealed.pop(step)]
-            for tier in message.tiers:
+        for tier in message.tiers:
+            key = tier, message.part["step"]
+            self._sealed[key][message.part["files"][0]["rank"]] = message
+            if len(self._sealed[key]) == message.part["ranks"]:
+                copies = [(sealed.node, sealed.part, sealed.place) for sealed in self._sealed.pop(key).values()]
                 self._threads[tier].submit(self._save, tier, copies).add_done_callback(self._check)
 
     def abandon(self) -> None:
@@ -110,6 +110,7 @@ class Saves:
             if tier == "shared":
                 if self._record.state["first_saved"] is None:
                     self._record.update(first_saved=listing.step)
+                self._record.update(trusted=listing.trusted_step)
                 text = f"Saved step {listing.step} ({show_size(listing.bytes)}, {seconds:.1f} s in the background)."
                 self._record.event("checkpoint", text, **about, bytes=listing.bytes, seconds=seconds)
                 self._context.committed.set()
@@ -205,6 +206,7 @@ class Saves:
 def prune(context: Context) -> None:
     run = context.run
     try:
-        shared.prune(run.checkpoints, run.id, context.config.checkpoint.shared.keep, context.corrupt.keys())
+        keep, doubted_after = context.config.checkpoint.shared.keep, context.record.state["doubted_after"]
+        shared.prune(run.checkpoints, run.id, keep, context.corrupt.keys(), doubted_after)
     except OSError as error:
         context.record.event("warning", f"Old checkpoints could not be pruned: {error}")

@@ -30,8 +30,6 @@ class SpareChecks:
 
     def start_those_due(self, spares: Sequence[str], needs_gpus: bool) -> None:
         if newcomers := self._nodes.take_newcomers():
-            for node in newcomers:
-                self._watch.forget(node)
             threads.essential(self._test_newcomers, newcomers, needs_gpus)
         if clock.since(self._repeated_at) > _REPEAT_SECONDS:
             self._repeated_at = clock.now()
@@ -42,7 +40,7 @@ class SpareChecks:
         return {} if self._results.empty() else self._results.get()
 
     def leave_spares_alone(self) -> None:
-        """Returns once no test has a worker on a spare, or will start one. The spares may then be given ranks."""
+        """Cancels any test of the spares, and returns once it has no worker there. They may then be given ranks."""
         self._cancelled.set()
         with self._workers_on_spares:
             self._cancelled = threading.Event()
@@ -60,7 +58,11 @@ class SpareChecks:
             if cancelled.is_set():
                 return
             rest = [node for node in names if node not in faults]
-            faults |= preflight.wrong_products(self._config, self._nodes, rest, needs_gpus, ANSWER_SECONDS)
+            faults |= preflight.wrong_products(
+                self._config, self._nodes, rest, needs_gpus, ANSWER_SECONDS, cancelled.is_set
+            )
+        if cancelled.is_set():
+            return
         log.info("Tested the spares %s. Those that failed: %s.", list(names), faults)
         for node in faults.keys() & self._nodes.members.keys():
             self._watch.unhealthy(messages.Unhealthy(faults[node], settle_seconds=0, node=node))

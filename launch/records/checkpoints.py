@@ -8,6 +8,7 @@ from keepstep.checkpoint import manifest, shared
 from keepstep.checkpoint.manifest import Manifest
 from keepstep.errors import CorruptCheckpointError, UserError
 from keepstep.run import storage
+from launch.records import claims
 from trainer.config import Config
 from trainer.folder import RunFolder
 
@@ -20,8 +21,16 @@ def wrong_sizes(folder: Path, listing: Manifest) -> list[str]:
 
 
 def kept(run: RunFolder, config: Config) -> list[tuple[Path, Manifest]]:
-    """The checkpoints that the run can go on from, oldest first: none that a `resume --step` has abandoned."""
-    return shared.current(not_abandoned(shared.scan(run.checkpoints, run.id), config))
+    """The checkpoints that the run can go on from, oldest first: none that is abandoned or tainted."""
+    return shared.current(_not_tainted(not_abandoned(shared.scan(run.checkpoints, run.id), config), run, config))
+
+
+def _not_tainted(stored: Sequence[shared.Stored], run: RunFolder, config: Config) -> list[shared.Stored]:
+    """Without those that a node with wrong numbers may have had a part in, unless a person has since chosen a step."""
+    claim, rewind = next(claims.newest_first(run), claims.Claim()), config.resolved.rewind
+    if rewind and rewind.is_asked and claim.number <= rewind.attempt:
+        return list(stored)
+    return [entry for entry in stored if not (entry.manifest and claim.known.is_tainted(*entry.manifest.key))]
 
 
 def not_abandoned(stored: Sequence[shared.Stored], config: Config) -> list[shared.Stored]:
@@ -64,7 +73,12 @@ def pick(run: RunFolder, step: int | None) -> Path:
     if not good and not bad:
         raise UserError(f"{run.path} has no checkpoint yet. `keepstep stop` makes a live run save one.")
     if step is None:
-        abandoned = {entry.step for entry in stored} - {entry.step for entry in not_abandoned(stored, run.config())}
+        config = run.config()
+        if not (sound := _not_tainted(stored, run, config)):
+            raise UserError(
+                f"Each checkpoint of {run.path} may hold a node's wrong numbers. --step N takes one even so."
+            )
+        abandoned = {entry.step for entry in stored} - {entry.step for entry in not_abandoned(sound, config)}
         step = max((good | bad).keys() - abandoned, default=max(good | bad))
     if step in good:
         return good[step]

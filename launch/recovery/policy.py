@@ -59,6 +59,7 @@ class Failure:
     batch: int = 0  # the samples in an anomaly's batch
     is_slow: bool = False  # the unfit node leaves as a straggler
     tainted: tuple[int, int] | None = None  # an attempt, and the step after which its results are in doubt
+    wrong: tuple[str, ...] = ()  # the nodes that are why, whatever else has failed since
     dispute: Dispute | None = None
 
 
@@ -118,6 +119,24 @@ def share_of_vote(present: Collection[str], roster: Collection[str]) -> Literal[
 
 def decide(known: RecoveryState, failure: Failure, limits: Limits, now: float) -> tuple[RecoveryState, Plan]:
     """Takes the state before the failure, and returns the state after it and what to do."""
+    state, plan = _decide(known, failure, limits, now)
+    if not failure.wrong:
+        return state, plan
+    exclude = tuple(dict.fromkeys((*plan.exclude, *failure.wrong)))
+    if plan.action == "restart" and set(failure.wrong) & set(state.roster):
+        state, second = _without(state, failure.wrong, limits, exclude)
+        return state, replace(second, text=f"{plan.text} {second.text}")
+    return state, replace(plan, exclude=exclude, release=tuple(node for node in plan.release if node not in exclude))
+
+
+def superseding(later: Failure, earlier: Failure | None) -> Failure:
+    """The failure to act on, of two in one attempt. It keeps what the earlier has shown of wrong numbers."""
+    if not (earlier and earlier.tainted):
+        return later
+    return replace(later, cause=f"{earlier.cause}. {later.cause}", tainted=earlier.tainted, wrong=earlier.wrong)
+
+
+def _decide(known: RecoveryState, failure: Failure, limits: Limits, now: float) -> tuple[RecoveryState, Plan]:
     state = known
     if failure.step > state.best_step:
         state = replace(state, best_step=failure.step, failures=(), suspects=(), suspect_batch=None)

@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from keepstep.checkpoint import manifest
 from keepstep.checkpoint.boxes import Box
 from keepstep.checkpoint.shards import TensorShard
 from tests import null_gpu, saboteurs
@@ -149,3 +150,12 @@ def test_a_frozen_rank_is_named_and_the_others_write_their_flight_records(gpu_ru
     (restart,) = run.complete().events("restart")
     assert restart["cause"].startswith("Rank 1 on node0 is stuck")
     assert json.loads((run.folder.logs / "nccl-attempt-1-rank-00000.json").read_text())["entries"]
+
+
+def test_steps_are_replayed_only_with_deterministic_kernels(gpu_run):
+    run = gpu_run("launcher.procs_per_node=2", "train.steps=4", "train.compile=false", "recovery.replay_share=0.5")
+    run.complete()
+    assert "needs train.deterministic=true" in run.events("unchecked")[0]["text"]
+    assert "trusted" not in manifest.read(run.checkpoints()[4]).loop
+    keepstep("resume", run.path, "train.steps=8", "train.deterministic=true")
+    assert len(run.events("unchecked")) == 1 and manifest.read(run.checkpoints()[8]).loop["trusted"] == 8

@@ -81,27 +81,20 @@ def join():
         guest.communicate()
 
 
-def leading_in_turn(*names):
-    """Each term is won by the next of these nodes, since the others stand late."""
-    source = f"""
-        from launch.agent.election import Election
-        def stand(self, term, *args, stand=Election._stand):
-            time.sleep(0 if {names!r}[term - 1 : term] in ((), (self._node.name,)) else 3 if term == 1 else 1)
-            stand(self, term, *args)
-        Election._stand = stand
-    """
-    return saboteurs.at_start("agent", source)
-
-
 def test_leaders_that_hold_no_ranks_are_lost_or_retired_and_no_worker_or_row_with_them(new_run, undisturbed):
     run = new_run("launcher.procs_per_node=3", "launcher.spares=3", "recovery.node_timeout=4s")
-    run.plant(leading_in_turn("node1", "node2", "node3"))
-    run.start("checkpoint.shared.every=4", until=5)
+    run.plant(saboteurs.leading_in_turn("node1", "node2", "node3"))
+    run.start("checkpoint.shared.every=4", "checkpoint.local.every=4", until=5)
     pids = [run.worker(rank)["pid"] for rank in range(3)]
+    run.saved("shared", 4)
+    run.saved("local", 4)
+    run.advance(7)
     frozen = run.agents()["node1"]
     frozen.suspend()
     run.advance(10)  # with a save that is due while there is no leader
     run.saved("shared", 8)
+    run.saved("local", 8)
+    keepstep("checkpoints", run.path, "--verify")
     keepstep("nodes", "exclude", "node2", "--run", run.path)
     run.wait(lambda: run.leader() == "node3")
     run.advance(16)
@@ -126,7 +119,8 @@ def test_a_run_that_has_shrunk_grows_back_with_nodes_that_join_and_pass_their_ch
     (run.home / "wrong-faulty").touch()
     faulty, good = join(run, "faulty"), join(run, "good")
     run.wait(lambda: run.events("grown"))
-    assert "dismissed" in faulty.communicate(timeout=120)[0] and "faulty" in run.status()["excluded_nodes"]
+    assert "cannot join: matrix product: a wrong answer" in faulty.communicate(timeout=120)[0]
+    assert faulty.returncode == 1 and "faulty" in run.status()["excluded_nodes"]
     run.advance(15)
 
     ageing = join(run, "ageing")

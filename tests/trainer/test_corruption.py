@@ -19,7 +19,7 @@ from trainer.parallel import checksums
 def detector_of(config, engine, world, sent):
     client = SimpleNamespace(send=sent.append, mark=lambda _: None, receive=lambda _: messages.MismatchVerdict(True))
     client.event = lambda kind, text: sent.append(text)
-    start = SimpleNamespace(disputed_step=None, last_saves={"memory": (0, 0)}, restarts=0)
+    start = SimpleNamespace(disputed_step=None, last_saves={"memory": (0, 0)}, restarts=0, trusted_step=0)
     worker = SimpleNamespace(client=client, start=start)
     session = SimpleNamespace(world=world, worker=worker, progress=Progress(), step=0, checkpoints=SimpleNamespace())
     return CorruptionDetector(config, engine, Batches(config, world), session, last_step=9)

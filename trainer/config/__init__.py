@@ -317,7 +317,7 @@ class Recovery:
     def replay_interval(self, is_deterministic: bool) -> int | None:
         """The steps from one replay to the next. None: there are none."""
         share = _REPLAY_SHARE if self.replay_share is None else self.replay_share
-        return round(1 / share) if share and is_deterministic else None
+        return round(min(1 / share, 10**18)) if share and is_deterministic else None
 
     def silence_allowed(self, nodes: int) -> float:
         return 10 + nodes / 100 if self.node_timeout == "auto" else units.seconds(self.node_timeout)

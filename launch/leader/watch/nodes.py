@@ -45,7 +45,7 @@ class NodeWatch:
         self._news.put(partial(self._tolerated.update, nodes))
 
     def forget(self, node: str) -> None:
-        """A node that has left joins again."""
+        """Call it when a node joins, since it may have left before."""
         self._news.put(partial(self._tolerated.discard, node))
         with self._changing:
             self.leaving = {name: departure for name, departure in self.leaving.items() if name != node}

@@ -10,7 +10,7 @@ import pytest
 from keepstep.checkpoint.manifest import File, Manifest, file_name
 from launch.records import claims
 from launch.recovery.catalog import Catalog
-from launch.recovery.policy import Dispute, Failure, Limits, RecoveryState, decide, grow, share_of_vote
+from launch.recovery.policy import Dispute, Failure, Limits, RecoveryState, decide, grow, share_of_vote, superseding
 from trainer.folder import RunFolder
 
 LIMITS = Limits(nodes=3, fewest=3, max_restarts=10, max_skipped=2, skip_spikes=False)
@@ -251,3 +251,11 @@ def test_a_dispute_blames_nobody_and_what_follows_it_outlives_the_leader(tmp_pat
     for number, state in enumerate((disputed, decided), 1):
         claims.make(run, claims.Claim(number, known=state))
     assert [claim.known for claim in claims.newest_first(run)] == [decided, disputed]
+
+
+@pytest.mark.parametrize("later", [Failure("lost", 7, "gone", ("s",)), Failure("unfit", 7, "unkillable", ("a",))])
+def test_a_wrong_node_leaves_whatever_else_fails_with_it(later):
+    found = Failure("miscomputed", 7, "b is wrong", ("b",), tainted=(2, 3), wrong=("b",))
+    state, (plan,) = after(superseding(later, found), known=replace(KNOWN, spares=("s", "t")))
+    assert "b" not in state.roster and state.is_tainted(2, 4)
+    assert (plan.action, plan.exclude) == ("restart", (*later.nodes, "b"))
