@@ -152,7 +152,9 @@ def quiet() -> bool:
         it.idle(600)
         alarms = it.events("restart", "spare_lost", "stopping", "node_slow", "handover", "storage_unavailable")
         steps = len(journal.Follower(it.run.metrics).rows())
-    return report(f"false alarms in 10 minutes ({steps} steps) {alarms or ''}", len(alarms), 0)
+    return report(
+        f"false alarms in 10 minutes ({steps} steps) {[event['text'] for event in alarms] or ''}", len(alarms), 0
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """A node that computes wrong numbers, which are plausible."""
 
+import pytest
+
 from launch.records import checkpoints
 from tests import saboteurs
 from tests.harness import keepstep
