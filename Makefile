@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= speed growth checkpoints recovery resilience scale data finetuning monitoring release scripts models
+BENCH ?= speed growth checkpoints recovery resilience scale cloud data finetuning monitoring release scripts models
 # The GPU targets install nothing. They take .venv if it is there, and else the Python at hand.
 GPU_PYTHON ?= PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -u
 CUDA_TORCH ?= 2.13.0
 CUDA_SITE ?= .venv/cuda-$(CUDA_TORCH)
 
-.PHONY: run setup lint test test-compat test-models test-scripts test-browser test-examples test-site test-slurm test-null-gpu test-gpu soak bench bench-gpu
+.PHONY: run setup lint test test-compat test-models test-scripts test-browser test-examples test-site test-slurm test-cloud test-null-gpu test-gpu soak bench bench-gpu
 
 run: setup # make run ARGS='parallel=fsdp launcher.procs_per_node=2'
 	@$(BIN)/keepstep run $(ARGS)
@@ -57,6 +57,13 @@ test-site: setup # needs root
 test-slurm: setup # needs root
 	$(BIN)/pytest -m slurm --numprocesses 3 --dist worksteal $(ARGS)
 
+.venv/servers: | setup # needs micromamba
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --override-channels --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd seaweedfs=4.18
+
+test-cloud: setup .venv/servers # ARGS="-m '(kubernetes or s3) and not slow'" is the quick part.
+	$(BIN)/pytest -m 'kubernetes or s3' tests/kube tests/remote --numprocesses 3 --dist worksteal $(ARGS)
+
 $(CUDA_SITE): | setup # torch's CUDA wheel. === keeps pip from taking a CPU build, such as 2.13.0+cpu.
 	$(BIN)/pip install --quiet --no-compile --target $@ 'torch===$(CUDA_TORCH)'
 
@@ -73,7 +80,7 @@ soak: setup # needs root. make soak ARGS='--faults 50 --seed 7', or --minutes 48
 	$(BIN)/pip install --quiet --target $@ --no-deps torchft==0.2.0
 	$(BIN)/pip install --quiet --target $@ --no-warn-conflicts 'opentelemetry-exporter-otlp-proto-http<1.40'
 
-bench: setup .venv/torchft
+bench: setup .venv/torchft .venv/servers
 	status=0; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 bench-gpu: # needs an H100

@@ -17,7 +17,7 @@ defaults:
 run: # the run folder, the seed and branching
   dir: null # the run folder; null: runs/<model>-<hash of the settings that affect the result>
   seed: 0 # seeds the initial weights and the order of samples
-  init_from: null # a checkpoint or run folder to start from, as a new run with its settings; null: start afresh
+  init_from: null # a checkpoint, run folder or URL to start from, as a new run with its settings; null: start afresh
   init_optimizer: true # with init_from, load the optimizer's state as well as the weights
 
 model: # the architecture, or the pretrained model to load
@@ -59,7 +59,7 @@ adapter: # LoRA and QLoRA fine-tuning
   modules_to_save: [] # embed_tokens, lm_head or both, to train them in full
 
 data: # the training data, its tokenizer and the validation split
-  path: null # a file, folder, glob or hf:NAME, or a list of them; null: the source of Python's standard library
+  path: null # a file, folder, glob, URL or hf:NAME, or a list of them; null: the source of Python's standard library
   weights: [] # each path's share of the samples, which may be 0; []: in proportion to size
   columns: {} # maps the expected columns to the data's own: data.columns.text=body; null leaves one out
   chat_template: null # a Jinja file that formats chats; null: the tokenizer's, or a plain one if it has none
@@ -131,7 +131,7 @@ precision: # the number format of training
   first_bf16_blocks: null # for nvfp4: blocks at the start that stay in bf16; null: 2 in 62, rounded
   last_bf16_blocks: null # for nvfp4: blocks at the end that stay in bf16; null: 8 in 62, rounded up
 
-checkpoint: # the four tiers. Each `every` is a number of steps, a duration (90s, 15m), auto or never.
+checkpoint: # the tiers. Each `every` is a number of steps, a duration (90s, 15m), auto or never.
   memory: # snapshots in host memory
     every: auto # interval between snapshots; auto: as often as 1% of the training time allows, or more if failures are frequent
     limit: null # the most host memory for snapshots on a node, as in 64GB; null: what the job has to spare
@@ -147,11 +147,15 @@ checkpoint: # the four tiers. Each `every` is a number of steps, a duration (90s
     keep: 3 # how many of the newest checkpoints to keep
     keep_every: null # also save a checkpoint every this many steps, and never prune it; null: none
     keep_best: null # also save and keep the step at which this is lowest: val_loss or val_loss/NAME; null: none
+  remote: # copies of shared checkpoints in object storage, with the config, code and records
+    url: null # a prefix for this run alone: s3://bucket/prefix, gs://bucket/prefix or any fsspec URL; null: none
+    every: auto # interval between uploads, beside milestones, stops and the last step; auto: each shared checkpoint
+    keep: 3 # how many of the newest uploads to keep, beside milestones
   on_commit: [] # a program and its arguments, called with the folder of each shared checkpoint, which is kept meanwhile
   on_commit_timeout: 1h # a call that takes longer is killed
 
 launcher: # where the run's jobs start, and what they ask for
-  kind: local # the scheduler; set by launcher=local|slurm|manual
+  kind: local # the scheduler; set by launcher=local|slurm|kubernetes|manual
   nodes: 1 # nodes that train; with launcher=local, agents on this machine that act as nodes
   spares: 0 # extra nodes in the job, which wait to replace a failed node
   min_nodes: null # with no spare left, continue on as few nodes as this; null: start a new job instead
@@ -159,24 +163,29 @@ launcher: # where the run's jobs start, and what they ask for
   procs_per_node: null # workers on a node; null: one per GPU, or without GPUs the fewest that the layout needs
   interface: null # network interface for agents, gloo and NCCL; null: that of the host name
   env: {} # environment variables for the workers: launcher.env.NCCL_DEBUG=INFO
-  # The keys below are for SLURM. null leaves an option to the site's default.
+  image: null # for Kubernetes: the pods' image, which has Python and keepstep's dependencies
+  namespace: null # for Kubernetes: the Job's namespace; null: that of the kubeconfig's context
+  queue: null # for Kubernetes: the Kueue queue that admits the Job; null: none
+  pod: {} # for Kubernetes: merged into the pod template, for volumes, tolerations, secrets and devices
+  # The keys below are for SLURM. Kubernetes has lead_time, gpus_per_node, cpus_per_node, mem, python and dry_run too.
+  # null leaves an option to the site's default.
   partition: null # the partition to submit to (--partition)
   account: null # the account to charge (--account)
   qos: null # the quality of service (--qos)
   constraint: null # features that the nodes must have (--constraint)
   time: 4h # the job's time limit: 90m, 2d or '12:00:00'
-  lead_time: auto # start the last save this long before the time limit, as in 5m; auto: from the measured save time
+  lead_time: auto # start the last save this long before the time limit, or a pod's grace period, as in 5m; auto: from the measured save time
   gpus_per_node: null # GPUs on a node, as in 8 or h100:8 (--gpus-per-node)
-  cpus_per_node: null # cores on a node; null: 4 per GPU, or 1 per worker
+  cpus_per_node: null # cores on a node; null: on SLURM 4 per GPU, or 1 per worker
   mem: null # host memory on a node: 500G, or 0 for all of it
   mail_user: null # the address that SLURM mails (--mail-user)
   mail_type: null # the events that it mails (--mail-type); null: END,FAIL if mail_user is set
   setup: [] # shell lines to run before srun: ['module load cuda']
   sbatch: {} # any other sbatch option: launcher.sbatch.exclusive=true
   srun: {} # any other srun option: launcher.srun.container-image=/images/torch.sqsh
-  python: null # the interpreter on the nodes; null: the one that submits
+  python: null # the interpreter on the nodes; null: the one that submits, or on Kubernetes python3
   replenish: true # replace each node that leaves, by a job of one node that joins the run
-  dry_run: false # print the sbatch script and submit nothing
+  dry_run: false # print the sbatch script or the manifest, and submit nothing
 
 recovery: # how failures are detected, and what follows them
   max_restarts: 10 # the run fails after this many restarts in a row with no new step

@@ -22,6 +22,7 @@ from tests.examples import follow
         ("script", "step 100  loss"),
         ("attach", "3.bias"),
         ("huggingface", "adapter_model.safetensors"),
+        ("kubernetes", "completionMode: Indexed"),
         ("site", "#SBATCH --partition=gpu"),
     ],
 )

@@ -91,8 +91,9 @@ def _evaluate_only(config: Config, engine: Engine, worker: WorkerContext) -> Non
 
 
 def _save_settings(config: Config, values: int, format: int = manifest.FORMAT) -> SaveSettings:
+    tiers = [*TIERS, "peer", *(["remote"] if config.checkpoint.remote.url else [])]
     return SaveSettings(
-        every={tier: units.every(getattr(config.checkpoint, tier).every) for tier in (*TIERS, "peer")},
+        every={tier: units.every(getattr(config.checkpoint, tier).every) for tier in tiers},
         network_share=config.checkpoint.peer.network_share,
         keep_every=config.checkpoint.shared.keep_every,
         values=values,

@@ -215,6 +215,8 @@ class CheckpointManager:
 
     def _due(self, tier: str, step: int, now: float) -> bool:
         slots, clock, blocked = self.slots, self._clocks[tier], self._snapshots.cost() + self._refresh_seconds
+        if tier == "shared" and self._remote_is_due(step, now):
+            return True
         if tier not in slots.tiers or not (clock.every.steps or self._next_slot_is_ready()):
             return False
         copy = self._copy_seconds.get(tier)
@@ -226,6 +228,13 @@ class CheckpointManager:
         else:
             interval = cadence.shared_interval(copy, self._start.nodes, run_for, self._start.restarts)
         return clock.due(step, now, interval)
+
+    def _remote_is_due(self, step: int, now: float) -> bool:
+        """The remote tier uploads shared checkpoints, so one is saved at least as often."""
+        last, every = self._clocks["shared"], self._settings.every.get("remote", Every())
+        return (
+            step > last.step and last.retry_at is None and Clock(every, last.step, last.time).due(step, now, math.inf)
+        )
 
     def _next_slot_is_ready(self) -> bool:
         """A cadence in time waits until a slot is pinned, so that training need not."""

@@ -113,15 +113,22 @@ def read_part(path: Path) -> Manifest:
     """Reads a manifest. Raises CorruptCheckpointError if it is absent or corrupt, and OSError if it is unavailable."""
     try:
         if not 0 < storage.briefly(path.stat).st_size <= MAX_BYTES:
-            raise ValueError(f"it is empty, or larger than {MAX_BYTES:,} bytes")
-        plain = json.loads(storage.briefly(path.read_bytes))
+            raise CorruptCheckpointError(
+                f"{path}: not a valid manifest (it is empty, or larger than {MAX_BYTES:,} bytes)"
+            )
+        return parse(storage.briefly(path.read_bytes), str(path))
+    except storage.ABSENT as error:
+        raise CorruptCheckpointError(f"{path}: {error.strerror}") from None
+
+
+def parse(text: bytes, where: str) -> Manifest:
+    try:
+        plain = json.loads(text)
         if not isinstance(plain, dict) or plain.pop("xxh3", None) != _checksum(plain):
             raise ValueError("its hash does not match")
         return from_plain(plain)
-    except storage.ABSENT as error:
-        raise CorruptCheckpointError(f"{path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise CorruptCheckpointError(f"{path}: not a valid manifest ({error})") from None
+        raise CorruptCheckpointError(f"{where}: not a valid manifest ({error})") from None
 
 
 def from_plain(plain: dict[str, Any]) -> Manifest:

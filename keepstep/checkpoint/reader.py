@@ -126,9 +126,14 @@ def verify(folder: Path) -> list[str]:
         listing = manifest.read(folder)
     except CorruptCheckpointError as error:
         return [str(error)]
+    return verify_files(folder, listing, Reader.of_folder(folder, listing))
+
+
+def verify_files(folder: Path | str, listing: Manifest, readers: Sequence[Reader]) -> list[str]:
+    """`verify`, with a reader for each file. `folder` is for the messages."""
     problems = []
     boxes: defaultdict[tuple[str, tuple[int, ...]], list[Box]] = defaultdict(list)
-    for reader in Reader.of_folder(folder, listing):
+    for reader in readers:
         try:
             for _ in reader.blocks():
                 pass

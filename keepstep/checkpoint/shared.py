@@ -120,20 +120,33 @@ def _drop_replaced(path: Path, successor: Manifest) -> None:
     remove(path)
 
 
-def prune(root: Path, run: str, keep: int, damaged: Set[Key], doubted_after: int | None = None) -> None:
-    """Removes all but the newest `keep` checkpoints, the milestones, the final ones, the best, the newest that a replay
-    has cleared, the last up to step `doubted_after`, and any that is held.
+def to_keep(history: Sequence[tuple[Path, Manifest]], keep: int, doubted_after: int | None) -> set[Path]:
+    """The newest `keep` checkpoints, the milestones, the final ones, the best, the newest that a replay has cleared,
+    and the last up to step `doubted_after`."""
+    kept = {path for path, _ in history[-keep:]} | {path for path, listing in history if listing.lasting}
+    kept |= {path for path, listing in history if listing.step == history[-1][1].best.get("step")}
+    for last_good in (history[-1][1].trusted_step if history else 0, doubted_after or 0):
+        kept.update([path for path, listing in history if listing.step <= last_good][-1:])
+    return kept
+
+
+def prune(
+    root: Path,
+    run: str,
+    keep: int,
+    damaged: Set[Key],
+    doubted_after: int | None = None,
+    in_use: Set[Path] = frozenset(),
+) -> None:
+    """Removes all but those of `to_keep`, and any that is held or `in_use`.
 
     Skips folders with no valid manifest of this run. If any manifest is unavailable, raises OSError before deleting.
     """
     stored = scan(root, run)
     history = [(path, listing) for path, listing in current(stored) if listing.key not in damaged]
-    kept = {path for path, _ in history[-keep:]} | {path for path, listing in history if listing.lasting}
-    kept |= {path for path, listing in history if listing.step == history[-1][1].best.get("step")}
-    for last_good in (history[-1][1].trusted_step if history else 0, doubted_after or 0):
-        kept.update([path for path, listing in history if listing.step <= last_good][-1:])
+    kept = to_keep(history, keep, doubted_after)
     for path, _, listing, _ in stored:
-        if listing and path not in kept and not holds(path):
+        if listing and path not in kept and path not in in_use and not holds(path):
             withdraw(path, listing)
 
 

@@ -8,10 +8,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _RESTART_SECONDS = 1
 _LONGEST_RESTART_SECONDS = 60
@@ -58,6 +61,15 @@ def essential(work: Callable[..., object], *args: Any) -> threading.Thread:
             os._exit(os.EX_SOFTWARE)
 
     return _start(run, work)
+
+
+def for_each(work: Callable[[T], object], items: Iterable[T], at_once: int) -> None:
+    """Works on the items in parallel, and waits for them. After an error or Ctrl-C it starts no more, and raises."""
+    pool = ThreadPoolExecutor(at_once)
+    try:
+        list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _start(run: Callable[[], None], work: Callable[..., object]) -> threading.Thread:

@@ -9,7 +9,7 @@ import os
 import socket
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from keepstep import faults
@@ -25,6 +25,8 @@ from keepstep.utils import clock
 from launch import processes
 from launch.agent import replicas
 from launch.records import agent_log
+from launch.remote import upload
+from launch.remote.bucket import Bucket
 from trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,9 @@ def main(fd: str, run_dir: str, scratch: str, listener: str, node_timeout: str) 
     Copier(agent, run, Path(scratch), float(node_timeout)).serve(int(listener))
 
 
+_bucket = cache(Bucket)
+
+
 class _ToAgent(logging.Handler):
     """The copier's lines go into its agent's log."""
 
@@ -59,7 +64,9 @@ class Copier:
     def __init__(self, agent: Channel, run: RunFolder, scratch: Path, node_timeout: float) -> None:
         self._agent, self._run, self._scratch, self._secret = agent, run, scratch, run.secret()
         self._node_timeout = node_timeout
-        self._queues = {tier: ThreadPoolExecutor(1) for tier in ("peer", "local", "shared")}  # none stalls another
+        self._queues = {
+            tier: ThreadPoolExecutor(1) for tier in ("peer", "local", "shared", "remote")
+        }  # none stalls another
         self._progress_at = dict.fromkeys(self._queues, 0.0)
         self._stalls = dict.fromkeys(self._queues, 0)
         self._stalled: dict[str, set[Future[float]]] = {tier: set() for tier in self._queues}
@@ -106,11 +113,12 @@ class Copier:
             seconds = self._copy_in_time(order)
         except OSError as failure:
             error, retryable = storage.reason(failure), failure.errno in storage.OUTAGE_ERRNOS
+            retryable |= order.tier == "remote"  # only damage makes the leader give an upload up
         except CorruptCheckpointError as failure:
             error = str(failure)
         except Exception as bug:  # the leader waits for an answer whatever happens
             log.exception("A copy has raised.")
-            error = repr(bug)
+            error, retryable = repr(bug), order.tier == "remote"
         if error:
             log.info("Step %d was not copied to the %s tier: %s.", order.files[0]["part"]["step"], order.tier, error)
         self._agent.try_post(messages.CopyResult(order.tier, error, retryable, seconds, id=order.id))
@@ -127,7 +135,7 @@ class Copier:
         started = [pool.submit(self._copy, order, item) for item in items]
         pool.shutdown(wait=False)
         while running := wait(started, 0.5).not_done:
-            if attempt <= self._ended:
+            if attempt <= self._ended and tier != "remote":  # an upload outlasts the workers
                 self._stalled[tier] |= running
                 raise InterruptedError("the attempt has ended")
             if clock.since(self._progress_at[tier]) > seconds:
@@ -145,6 +153,9 @@ class Copier:
             self._progress_at[tier] = clock.now()
             return attempt > self._ended
 
+        if tier == "remote":
+            upload.send_file(_bucket(item["url"]), file, Path(item["place"]["path"]), item["name"], wanted)
+            return 0
         if tier == "peer":
             offer = messages.OfferReplica(item["part"], order.keep)
             return replicas.send(self._connect(order.holder), offer, item["place"]["path"], wanted)

@@ -33,6 +33,10 @@ class Node:
         if launcher.interface:
             address = _address(launcher.interface)
             return cls(name, index, address, address, launcher.interface, 1)
+        if given := schedulers.detect().address:
+            if ":" in given:
+                raise UserError(f"{name} has the address {given}, and agents need IPv4. Set launcher.interface.")
+            return cls(name, index, given, given, None, 1)
         host = socket.gethostname()
         _require_address(host, config.node_timeout)
         return cls(name, index, host, "", None, 1)

@@ -36,7 +36,9 @@ _BAD_ENDS = ("failed", "outvoted", "refused")
 _MOST_LEADER_ERRORS = 3  # times that this node's leader may give way after an error of its own
 
 
-def main(run: RunFolder, job: int | None, job_id: str | None, name: str | None, index: int | None) -> int:
+def main(
+    run: RunFolder, job: int | None, job_id: str | None, name: str | None, index: int | None, term: int = 1
+) -> int:
     allocation, waiter = schedulers.detect(), storage.Waiter()
     config = _read_config(run, waiter)
     name = name or allocation.node_name or socket.gethostname()
@@ -48,7 +50,7 @@ def main(run: RunFolder, job: int | None, job_id: str | None, name: str | None, 
     _begin(run, name, job, round_)
     try:
         node = Node.of(config, name, allocation.node_index if index is None else index)
-        state = serve_leaders(run, config, replace(node, rack=allocation.rack), job, round_)
+        state = serve_leaders(run, config, replace(node, rack=allocation.rack), job, round_, term)
     except UserError as error:
         agent_errors.write(run, job, round_, name, str(error))
         raise

@@ -28,6 +28,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--join", action="store_true", help="join the run's live job, as a spare")
     parser.add_argument("--job", type=int, help=SUPPRESS)  # the job's number in the run folder
     parser.add_argument("--after", type=int, help=SUPPRESS)  # the exit code of the job's agents, which have ended
+    parser.add_argument("--term", type=int, default=1, help=SUPPRESS)  # of the leader, if the round has begun
     args = parser.parse_args(argv)
     if args.join and args.job_id:
         parser.error("--join finds the live job by itself. Leave out --job-id.")
@@ -44,12 +45,14 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
         if args.join:  # its end is not the run's, so nothing is handed on after it
             return agent.join(run, args.job, args.name, args.index) if args.after is None else int(args.after)
         job = args.job
+        if job and not args.job_id and allocation.replaces_nodes:
+            return allocation.supervise(run, job)
         if job and not args.job_id:
             job = waiter.retry("finding the job", lambda: allocation.job_number(run, args.job), storage.MISTAKES)
         if args.after is not None:
             agent_log.start(run, allocation.node_name or socket.gethostname())
             return allocation.after_agents(run, job, args.after)
-        return agent.main(run, job, args.job_id, args.name, args.index)
+        return agent.main(run, job, args.job_id, args.name, args.index, args.term)
     except OSError as error:
         if error.errno not in storage.OUTAGE_ERRNOS:
             raise

@@ -12,6 +12,7 @@ from launch.cli import config_help
 from launch.config import resolve
 from launch.drill import trial
 from launch.monitoring import format
+from launch.remote import owner
 from trainer.config import Config
 
 EXAMPLES = ["launcher=slurm launcher.nodes=4 launcher.gpus_per_node=8"]
@@ -27,6 +28,8 @@ def main(args: list[str]) -> int:
         return 0
     schedulers.require(config.launcher)
     config = resolve.without_data(config)
+    if url := config.checkpoint.remote.url:
+        owner.require_access(url)
     model, train = replace(config.model, vocab_size=config.model.vocab_size or 257), replace(config.train, steps=1)
     config = replace(config, model=model, train=train, resolved=replace(config.resolved, check_only=True))
     with trial.home(config, "check") as home:

@@ -83,7 +83,7 @@ def _preview(config: Config, count: int) -> None:
     left, right = ("⟦", "⟧") if console.encoding.startswith("utf") else ("[[", "]]")
     console.print(Text(f"Trained tokens stand between {left} and {right}."))
     for path in [*config.data.paths, *filter(None, [config.data.val_path]), *prepare.other_paths(config)]:
-        for title, ids in itertools.islice(_samples(config, sources.find(path), tokenizer), count):
+        for title, ids in itertools.islice(_samples(config, prepare.find(config, path), tokenizer), count):
             text = Text.assemble("\n", (title, "bold"), "\n")
             for trained, span in itertools.groupby(ids.tolist(), lambda flagged: flagged >= examples.TRAINED):
                 words = decode([flagged & examples.IDS for flagged in span], skip_special_tokens=False)

@@ -78,7 +78,7 @@ def _config(frozen: Config, overrides: list[str], checkpoint: Path) -> Config:
     config = compose.amend(config, overrides)
     if config.launcher.kind == "manual" or config.launcher.dry_run:
         raise UserError(
-            "This command starts its own job, so it needs launcher=local or launcher=slurm, and no dry run."
+            "This command starts its own job, so it needs launcher=local, slurm or kubernetes, and no dry run."
         )
     schedulers.require(config.launcher)
     reread = any(key.startswith(inherit.DATA_KEYS) for key in named)

@@ -1,7 +1,7 @@
 """Write a checkpoint as a Hugging Face model folder, or as a PEFT adapter for a LoRA run. Of a script's run, write the
 model's state dict as safetensors."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from keepstep.checkpoint import manifest, shared
@@ -9,13 +9,14 @@ from keepstep.errors import CorruptCheckpointError, UserError
 from keepstep.run import storage
 from launch.cli.arguments import Once, count
 from launch.records import checkpoints
+from trainer.config import is_url
 from trainer.folder import RunFolder
 
 EXAMPLES = ["runs/demo my-model --dtype bfloat16", "runs/demo my-model --average 3", "runs/lora my-model --merge"]
 
 
 def command(parser: ArgumentParser, argv: list[str]) -> None:
-    parser.add_argument("run", metavar="RUN", type=Path, help="the run folder, or one of its checkpoints")
+    parser.add_argument("run", metavar="RUN", help="the run folder, one of its checkpoints, or the URL of either")
     parser.add_argument("out", metavar="OUT", type=Path, help="a new folder")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--step", type=int, action=Once, help="the checkpoint to export; default: the newest")
@@ -26,11 +27,21 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--no-check", action="store_true", help="do not compare the export's logits with the run's")
     parser.add_argument("--object", metavar="NAME", help="which of a script's attached objects; default: model")
     args = parser.parse_args(argv)
+    if is_url(args.run):
+        from launch.config import from_url
+
+        with from_url.for_export(args.run, args.out.parent, args.step, args.best, args.average or 1) as source:
+            _export(args, *checkpoints.locate(source, None), label=f"step {manifest.read(source).step} of {args.run}")
+        return
     run = RunFolder(args.run)
     if run.exists() and (script := run.config().script_name) and not storage.names(run.checkpoints):
         raise UserError(f"{run.path} has no checkpoint. keepstep saves {script} only if that calls keepstep.attach.")
     step = checkpoints.best_step(RunFolder.open(args.run)) if args.best else args.step
-    run, source = checkpoints.locate(args.run, step)
+    run, source = checkpoints.locate(Path(args.run), step)
+    _export(args, run, source, label=str(source))
+
+
+def _export(args: Namespace, run: RunFolder, source: Path, label: str) -> None:
     script = run.config().script_name
     if script and args.merge:
         raise UserError(f"--merge is for the built-in trainer's adapters, and {run.path} runs {script}.")
@@ -49,7 +60,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
         export = export_external if run.config().model.is_external else export_decoder
         export(run, source, out, args.dtype or "float32", args.merge, list(earlier.values()), not args.no_check)
     mean = f", averaged with steps {', '.join(map(str, earlier))}," if earlier else ""
-    print(f"Exported {source}{mean} to {args.out}")
+    print(f"Exported {label}{mean} to {args.out}")
 
 
 def _before(run: RunFolder, source: Path, wanted: int) -> dict[int, Path]:

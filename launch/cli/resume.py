@@ -1,6 +1,7 @@
 """Continue a run from its frozen config. Overrides change it, and a change that affects the result is logged."""
 
 from argparse import ArgumentParser
+from dataclasses import replace
 
 from keepstep.checkpoint import manifest
 from keepstep.errors import UserError
@@ -13,6 +14,7 @@ from launch.config import (
     compose,
     consequences,
     external,
+    from_url,
     identity,
     inherit,
     optimizer,
@@ -22,14 +24,16 @@ from launch.config import (
 from launch.config.compose import key_of
 from launch.config.resolve import resolve
 from launch.records import checkpoints
+from launch.remote.download import RemoteRun
 from launch.schedulers import liveness
-from trainer.config import Config
+from trainer.config import Config, is_url
 from trainer.folder import RunFolder
 
 EXAMPLES = [
     "runs/demo train.steps=400 launcher.nodes=2",
     "runs/demo --step 160 train.steps=400",
     "runs/demo --update-code",
+    "s3://bucket/demo run.dir=runs/demo",
 ]
 _ADAPTER_SHAPE_KEYS = (
     "adapter.kind",
@@ -43,20 +47,35 @@ _FIXED_KEYS = ("model.", "run.init_", "optim.kind", "optim.custom.", "loss.custo
 
 
 def command(parser: ArgumentParser, argv: list[str]) -> int:
-    parser.add_argument("run", metavar="RUN", help="the run folder")
+    parser.add_argument("run", metavar="RUN", help="the run folder, or its checkpoint.remote.url with run.dir=FOLDER")
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as for `keepstep run`")
     update = "Replace the run's frozen code with the installed version, or a script's latest. The change is logged."
     parser.add_argument("--update-code", action="store_true", help=update)
     back = "Go on from the checkpoint of this step. Later milestones and final checkpoints are set aside."
     parser.add_argument("--step", type=int, action=Once, metavar="N", help=back)
     args = parser.parse_intermixed_args(argv)
+    if is_url(args.run):
+        return _from_url(args.run, args.overrides, args.update_code, args.step)
     return main(RunFolder.open(args.run), args.overrides, args.update_code, args.step)
 
 
-def main(folder: RunFolder, overrides: list[str], update_code: bool, step: int | None = None) -> int:
+def _from_url(url: str, overrides: list[str], update_code: bool, step: int | None) -> int:
+    given = compose.amend(Config(), [text for text in overrides if key_of(text) == "run.dir"])
+    if not given.run.dir:
+        raise UserError(f"Name a new folder for the run: keepstep resume {url} run.dir=FOLDER")
+    remote, folder = RemoteRun(url), RunFolder(given.run.dir)
+    from_url.restored(remote, folder, step)
+    others = [text for text in overrides if key_of(text) != "run.dir"]
+    return main(folder, others, update_code, remote.step if step is None else step, remote.url)
+
+
+def main(
+    folder: RunFolder, overrides: list[str], update_code: bool, step: int | None = None, url: str | None = None
+) -> int:
+    """With a `url`, this folder becomes the one that uploads there."""
     liveness.refuse_if_live(folder)
     frozen, named = folder.config(), set(map(key_of, overrides))
-    given = compose.amend(frozen, overrides)
+    given = compose.amend(frozen.with_remote(url) if url else frozen, overrides)
     if given.run.dir != frozen.run.dir:
         raise UserError("run.dir cannot be changed. Copy the folder, and resume the copy.")
     if given.script_name:
@@ -79,7 +98,7 @@ def main(folder: RunFolder, overrides: list[str], update_code: bool, step: int |
     at = (step or 0) if config.script_name else position.step
     changes = identity.changes(frozen, config)
     launch = start.Launch(folder, config, changes, update_code=update_code, step=at, notes=notes)
-    launch = start.checked(launch)
+    launch = start.checked(replace(launch, takes_over=bool(url) and url == config.checkpoint.remote.url))
     start.verify_origins([launch])
     return start.start(launch, verify_hashes=True)
 

@@ -30,7 +30,7 @@ from launch.monitoring import wandb_id
 from launch.records import project
 from launch.records.parents import Parent
 from launch.schedulers import liveness, local
-from trainer.config import Config
+from trainer.config import Config, is_url
 from trainer.data.order import Position
 from trainer.folder import RunFolder
 
@@ -72,6 +72,8 @@ def main(args: list[str]) -> int:
 def _checked(given: Config, member: str | None, overrides: list[str]) -> start.Launch:
     """Resolves a config, and checks it against what its run folder holds."""
     schedulers.require(given.launcher)
+    if member and (url := given.checkpoint.remote.url):
+        given = given.with_remote(f"{url.rstrip('/')}/{member}")
     config, parent = _resolved(given, member, overrides)
     folder = RunFolder(identity.folder_of(config, member))
     if folder.exists():
@@ -85,10 +87,11 @@ def _resolved(given: Config, member: str | None, overrides: list[str]) -> tuple[
     named = set(map(key_of, overrides))
     if given.run.init_from or given.model.source:  # they supply each key that is not given, even at its default
         named |= compose.given_keys(overrides)
+    url = given.run.init_from if is_url(given.run.init_from or "") else None
     given = budget.with_given_warmup(existing.pinned(absolute(given), member))
     given = pretrained.with_named_rope(given, named)
     if given.run.init_from and not given.script_name:
-        return inherit.resolve_branch(given, member, named)
+        return inherit.resolve_branch(given, member, named, url)
     return existing.resolved(given, member), None
 
 

@@ -18,6 +18,8 @@ from launch.monitoring.display import Display
 from launch.plan import warning
 from launch.records import checkpoints, jobs, parents
 from launch.records.parents import Parent
+from launch.remote import owner, upload
+from launch.remote.bucket import Bucket
 from launch.schedulers import liveness
 from trainer.config import Config
 from trainer.folder import RunFolder
@@ -33,6 +35,8 @@ class Launch:
     parent_record: Parent | None = None
     step: int = 0  # after which the changes apply
     notes: Sequence[str] = ()  # what the launch will do, for the user
+    takes_over: bool = False  # the remote tier, from any other copy of the run
+    has_bucket: bool = False  # set by `checked`: there is a remote tier, and it answers
 
 
 def warn_of_ineffective(folder: RunFolder, given: Config, config: Config, overrides: list[str]) -> None:
@@ -50,6 +54,8 @@ def checked(launch: Launch) -> Launch:
     """Checks a launch against the scheduler, the GPUs' memory and the free disk space, and fills in its run.dir."""
     folder, config = launch.run, replace(launch.config, run=replace(launch.config.run, dir=str(launch.run.path)))
     schedulers.get(config.launcher.kind).check(folder, config)
+    if (url := config.checkpoint.remote.url) and not config.launcher.dry_run:
+        launch = replace(launch, has_bucket=owner.check(url, folder, launch.takes_over))
     if config.script_name:  # its needs are unknown
         return replace(launch, config=config)
     if text := warning.of(config):
@@ -86,6 +92,8 @@ def start(launch: Launch, verify_hashes: bool) -> int:
         return 0
     if folder.exists() and _finished(folder, config, verify_hashes):
         print(_finished_text(folder, config))
+        if config.checkpoint.remote.url:
+            upload.catch_up(folder, config)
         if launch.changes or launch.update_code:
             print("Nothing was changed.", file=sys.stderr)
         return 0
@@ -94,6 +102,8 @@ def start(launch: Launch, verify_hashes: bool) -> int:
         wandb_id.refuse_shared_upload(folder)
     wandb_id.record(folder)
     job = liveness.claim(folder)
+    if launch.has_bucket:
+        owner.write(Bucket(str(config.checkpoint.remote.url)), folder)
     before = folder.config() if folder.exists() else None
     if launch.parent_record:
         parents.write(folder, launch.parent_record)

@@ -74,6 +74,7 @@ def refuse_if_code_is_old(run: RunFolder, frozen: Config, config: Config, goes_b
     """The code of release 0.1.0 ignores the keys that it does not know, and keeps no position for each source."""
     _refuse_new_model_keys(run, config)
     _refuse_new_recovery_keys(run, config)
+    _refuse_new_cloud_keys(run, config)
     if not _has_old_code(run):
         return
     needs = {
@@ -111,6 +112,12 @@ def _refuse_new_recovery_keys(run: RunFolder, config: Config) -> None:
         peer = config.checkpoint.peer
         needs = {"checkpoint.peer": peer != PeerTier() and peer.every != "never"}
         _refuse_if_used(run, {**needs, "recovery.replay_share": config.recovery.replay_share})
+
+
+def _refuse_new_cloud_keys(run: RunFolder, config: Config) -> None:
+    if storage.exists(run.code / "trainer") and not storage.exists(run.code / "launch/leader/uploads.py"):
+        needs = {"launcher=kubernetes": config.launcher.kind == "kubernetes"}
+        _refuse_if_used(run, {**needs, "checkpoint.remote": config.checkpoint.remote.url})
 
 
 def _refuse_if_used(run: RunFolder, needs: Mapping[str, object]) -> None:

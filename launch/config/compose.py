@@ -27,7 +27,9 @@ from keepstep.errors import UserError, suggest
 from trainer.config import Config, schema
 
 _CONF = Path(conf.__file__).parent
-_FREE_FORM_KEYS = re.compile(r"(launcher\.(env|sbatch|srun)|data\.columns|(model|loss|optim)\.custom|eval\.sets)[.=]")
+_FREE_FORM_KEYS = re.compile(
+    r"(launcher\.(env|sbatch|srun|pod)|data\.columns|(model|loss|optim)\.custom|eval\.sets)[.=]"
+)
 _LENGTHS = ("steps", "tokens", "epochs")
 
 

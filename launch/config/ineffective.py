@@ -141,26 +141,20 @@ def _training(config: Config) -> Iterator[Rule]:
 def _launcher(config: Config) -> Iterator[Rule]:
     launcher = config.launcher
     submits, cluster = launcher.kind == "slurm", launcher.kind != "local"
-    in_script = (
-        "account",
-        "qos",
-        "cpus_per_node",
-        "mem",
-        "mail_user",
-        "mail_type",
-        "setup",
-        "sbatch",
-        "srun",
-        "replenish",
-    )
+    has_pods = launcher.kind == "kubernetes"
+    in_script = ("account", "qos", "mail_user", "mail_type", "setup", "sbatch", "srun", "replenish")
     yield Rule("launcher", in_script, "launcher=slurm", submits)
+    yield Rule("launcher", ("cpus_per_node", "mem"), "launcher=slurm or launcher=kubernetes", submits or has_pods)
+    yield Rule("launcher", ("image", "namespace", "queue", "pod"), "launcher=kubernetes", has_pods)
     # Under launcher=manual these still describe the user's own job.
     about_job = ("interface", "partition", "constraint", "time", "lead_time", "python")
     yield Rule("launcher", about_job, "launcher=slurm or launcher=manual", cluster)
+    yield Rule("launcher", ("partition", "constraint", "time"), "launcher=slurm or launcher=manual", not has_pods)
     needs = "launcher=slurm or launcher=manual (launcher.procs_per_node limits a local run)"
     on_those_gpus = config.train.device != "cpu" and launcher.gpus == config.resolved.procs_per_node
     yield Rule("launcher", ("gpus_per_node",), needs, cluster or on_those_gpus)
     yield Rule("checkpoint", ("on_commit_timeout",), "checkpoint.on_commit", bool(config.checkpoint.on_commit))
+    yield Rule("checkpoint.remote", ("every", "keep"), "checkpoint.remote.url", bool(config.checkpoint.remote.url))
     peer, has_peer = config.checkpoint.peer, launcher.nodes + launcher.spares > 1
     if peer.every != "never":
         yield Rule("checkpoint.peer", ("every", "network_share"), "a second node or a spare", has_peer)

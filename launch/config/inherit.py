@@ -11,7 +11,7 @@ from typing import Any
 from keepstep.checkpoint.manifest import Manifest
 from keepstep.errors import UserError
 from keepstep.run import journal, listing
-from launch.config import branch, budget, existing, identity, pretrained
+from launch.config import branch, budget, existing, from_url, identity, pretrained
 from launch.config.resolve import resolve
 from launch.records import parents
 from launch.records.parents import Parent
@@ -29,12 +29,19 @@ _TAKEN += ("model.", "adapter.", "precision.", "loss.", "optim.", "train.global_
 _REPLACES = {"data.columns": "data.columns", **{f"{key}._target_": key for key in CUSTOM_KEYS}}
 
 
-def resolve_branch(given: Config, member: str | None, named: Collection[str]) -> tuple[Config, Parent]:
-    """`named` has the keys and groups that the command sets. An existing branch keeps what it took when it began."""
+def resolve_branch(
+    given: Config, member: str | None, named: Collection[str], url: str | None = None
+) -> tuple[Config, Parent]:
+    """`named` has the keys and groups that the command sets. An existing branch keeps what it took when it began.
+
+    With a `url`, run.init_from is the folder to download it into.
+    """
     for folder in _candidates(given, member):
         parent = parents.read(folder, folder.config()) or Parent("")
         if given.run.dir or _maps_to(folder, given, parent, member, named):
             return _resolve(given, parent, named, member), parent
+    if url:
+        from_url.fetch_parent(url, RunFolder(str(given.run.init_from)))
     parent = _describe(*branch.find(str(given.run.init_from)))
     return _resolve(given, parent, named, member), parent
 

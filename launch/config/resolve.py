@@ -7,11 +7,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from keepstep.errors import UserError
-from launch import gpu_health, processes
-from launch.config import budget, external, layouts, optimizer, own_code, pretrained, prompts, validate, vocabulary
+from launch import gpu_health, processes, schedulers
+from launch.config import (
+    budget,
+    external,
+    from_url,
+    layouts,
+    optimizer,
+    own_code,
+    pretrained,
+    prompts,
+    validate,
+    vocabulary,
+)
 from launch.data import prepare
 from launch.records import exclusions
-from trainer.config import Config
+from trainer.config import Config, is_url
 from trainer.config.dims import fewest_procs
 from trainer.data import samples, sources, tokens
 from trainer.optim import groups
@@ -62,6 +73,7 @@ def without_data(config: Config) -> Config:
     optimizer.check(config)
     own_code.check(config)
     validate.job(config.launcher)
+    validate.no_credentials(config)
     listed = config.launcher.exclusions or (None if config.launcher.kind == "local" else str(exclusions.default_file()))
     hooks = {"recovery.on_event": config.recovery.on_event, "checkpoint.on_commit": config.checkpoint.on_commit}
     for key, hook in hooks.items():
@@ -90,15 +102,22 @@ def absolute(config: Config) -> Config:
     if hook and os.sep in hook[0]:
         hook[0] = str(full(hook[0]))
     scratch = local.dir if (local.dir or "").startswith("$") else full(local.dir)  # each node expands variables
-    return replace(
+    config = replace(
         config,
-        run=replace(run, dir=full(run.dir), init_from=full(run.init_from)),
+        run=replace(
+            run, dir=full(run.dir), init_from=run.init_from if is_url(run.init_from or "") else full(run.init_from)
+        ),
         data=replace(data, tokenizer=str(full(data.tokenizer))) if is_folder else data,
         launcher=replace(config.launcher, exclusions=full(config.launcher.exclusions)),
         monitor=replace(config.monitor, prometheus_file=full(config.monitor.prometheus_file)),
         checkpoint=replace(config.checkpoint, local=replace(local, dir=scratch), on_commit=hook),
         eval=replace(config.eval, sets={**sets}),
     )
+    config = schedulers.get(config.launcher.kind).with_defaults(config, prepare.cache_of(config))
+    if config.run.init_from and is_url(config.run.init_from):
+        parent = from_url.parent_folder(config.run.init_from, prepare.cache_of(config))
+        config = replace(config, run=replace(config.run, init_from=str(parent)))
+    return config.with_remote((config.checkpoint.remote.url or "").rstrip("/") or None)
 
 
 def _procs_per_node(config: Config) -> int:

@@ -13,6 +13,7 @@ from trainer.config import Adapter, Config, Data, Launcher, Train
 from trainer.data import held_out, samples
 
 _MOST_INCREMENTS = 10_000
+_CREDENTIALS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN")
 
 
 def sizes(config: Config) -> None:
@@ -114,6 +115,25 @@ def job(launcher: Launcher) -> None:
             f"launcher.sbatch.{asked[0]} would leave GPUs idle: a node gets one worker by default. "
             "Ask with launcher.gpus_per_node instead, or set launcher.procs_per_node too."
         )
+
+
+def no_credentials(config: Config) -> None:
+    """The config is stored in the run folder, and goes into the Job's manifest and the bucket."""
+    if not config.checkpoint.remote.url and config.launcher.kind != "kubernetes":
+        return
+    for name in _CREDENTIALS:
+        if name in config.launcher.env or _sets_variable(config.launcher.pod, name):
+            raise UserError(
+                f"{name} would be stored with the run's config. Leave it to the environment or the provider's own "
+                "files, or on Kubernetes to a secretKeyRef in launcher.pod."
+            )
+
+
+def _sets_variable(part: object, name: str) -> bool:
+    """Whether a part of a pod template gives that variable a literal value."""
+    if isinstance(part, dict):
+        return (part.get("name") == name and "value" in part) or _sets_variable(list(part.values()), name)
+    return isinstance(part, list) and any(_sets_variable(item, name) for item in part)
 
 
 def even_batch(config: Config) -> None:

@@ -16,8 +16,8 @@ from keepstep.errors import UserError
 from keepstep.run import files
 from keepstep.utils import units
 from launch import schedulers
-from launch.data import array, pool
-from trainer.config import Config
+from launch.data import array, mirror, pool
+from trainer.config import Config, is_url
 from trainer.data import notes, prepare, sources, tokenizer, tokens
 from trainer.data.prepare import Preparation
 from trainer.data.tokenizer import Tokenizer
@@ -33,6 +33,10 @@ class NowRefused(UserError):
 
 def cache_of(config: Config) -> Path:
     return Path(config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "keepstep"))
+
+
+def find(config: Config, path: str | None) -> list[Path]:
+    return mirror.find(path, cache_of(config))
 
 
 def tokenizer_of(config: Config) -> Tokenizer:
@@ -60,7 +64,7 @@ def other_paths(config: Config) -> list[str]:
 
 def ensure_paths(config: Config, paths: Sequence[str | None], always_array: bool = False) -> list[str]:
     """Prepares those that are not cached yet, and returns the cache name of each."""
-    found, encoder = list(map(sources.find, paths)), tokenizer_of(config)
+    found, encoder = [find(config, path) for path in paths], tokenizer_of(config)
     names = []
     for path, inputs in zip(paths, found, strict=True):
         name, seq_len = _identify(config, inputs, encoder)
@@ -87,7 +91,7 @@ def is_corrected(names: str) -> bool:
 def first_names(config: Config) -> tuple[str, str | None]:
     """Like `ensure`, for the names that release 0.1.0 has for the same sources. It prepares nothing."""
     data, encoder = config.data, tokenizer_of(config)
-    found = map(sources.find, [*data.paths, *filter(None, [data.val_path])])
+    found = [find(config, path) for path in (*data.paths, *filter(None, [data.val_path]))]
     names = [_identify(config, inputs, encoder)[0].removesuffix(_CORRECTED) for inputs in found]
     return ",".join(names[: len(data.paths)]), names[-1] if data.val_path else None
 
@@ -134,7 +138,7 @@ def _tokenize_into(
 
 def is_quick(config: Config, paths: Sequence[str], most_bytes: int) -> bool:
     """Whether preparing these paths would need no download, and would tokenize at most `most_bytes`."""
-    if any(path.startswith(sources.HUB) for path in paths):
+    if any(path.startswith(sources.HUB) or is_url(path) for path in paths):
         return False
     encoder, size = tokenizer_of(config), 0
     for inputs in map(sources.find, paths):
@@ -157,7 +161,7 @@ def _tokenize(job: Preparation, encoder: Tokenizer, config: Config, always_array
     numbers = range(len(job.parts))
     large = sum(map(job.size, numbers)) > units.size(config.data.login_node_limit)
     with _Bar(job) as bar:
-        if schedulers.get(config.launcher.kind).has_queue and (large or always_array):
+        if schedulers.get(config.launcher.kind).has_arrays and (large or always_array):
             array.run(job, config, bar.refresh)
         else:
             pool.work(job, encoder, numbers, bar.refresh)

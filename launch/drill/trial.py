@@ -28,7 +28,7 @@ def one_config(args: list[str]) -> Config | None:
     if len(configs) > 1:
         raise UserError("This command takes one config, and not a sweep. Give each key a single value.")
     if any(config.launcher.kind == "manual" for config in configs):
-        raise UserError("This command starts its own job, so it needs launcher=local or launcher=slurm.")
+        raise UserError("This command starts its own job, so it needs launcher=local, slurm or kubernetes.")
     if any(config.launcher.dry_run for config in configs):
         raise UserError("launcher.dry_run is only for `keepstep run`. Leave it out.")
     return configs[0] if configs else None
@@ -48,7 +48,7 @@ def home(config: Config, name: str) -> Iterator[Path]:
 
 
 def prepare(path: Path, config: Config) -> RunFolder:
-    """Makes the trial's run folder, with the hooks, W&B and Prometheus off, and a private exclusion list."""
+    """Makes the trial's run folder, with the hooks, uploads, W&B and Prometheus off, and a private exclusion list."""
     folder = RunFolder(path)
     folder.make()
     code.freeze(folder, config)
@@ -57,7 +57,7 @@ def prepare(path: Path, config: Config) -> RunFolder:
     run, recovery = replace(config.run, dir=str(folder.path)), replace(config.recovery, on_event=[])
     if config.resolved.prompts:
         shutil.copytree(samples.tokenizer_folder(config), folder.tokenizer)
-    config = replace(config, checkpoint=replace(config.checkpoint, on_commit=[]))
+    config = replace(config, checkpoint=replace(config.checkpoint, on_commit=[])).with_remote(None)
     config = replace(config, wandb=Wandb(), monitor=replace(config.monitor, prometheus_file=None))
     folder.freeze(replace(config, run=run, recovery=recovery, resolved=replace(config.resolved, exclusions=None)))
     return folder

@@ -68,7 +68,7 @@ def record_lost_spares(context: Context, failure: Failure, plan: Plan) -> None:
 def _note_departures(context: Context, failure: Failure) -> None:
     context.departed.extend({*failure.nodes, *failure.wrong}.difference(context.recovery.roster, failure.listed))
     if failure.kind == "lost":
-        context.lost.update(failure.nodes)
+        context.lost.extend(failure.nodes)
 
 
 def _how_to_see(context: Context, failure: Failure, is_skipped: bool) -> str:

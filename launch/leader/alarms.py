@@ -2,8 +2,8 @@
 
 - A *stop* ends the run: SIGINT, `keepstep stop`, a cancelled job, or SIGTERM where no scheduler manages the job.
 - A *warning* moves the run to a new job: SIGUSR1, SIGUSR2, a scheduler's SIGTERM, preemption, or the time limit.
-- A *departure* restarts the workers without a node that is unhealthy, slow or excluded, or that has joined from
-  outside the job and gets a signal.
+- A *departure* restarts the workers without a node that is unhealthy, slow or excluded, or that gets a signal
+  which is meant for it alone: it has joined from outside the job, or its scheduler replaces single nodes.
 
 The watchers in `watch/` own the facts. This class only combines them.
 """
@@ -89,13 +89,17 @@ class Alarms:
 
     def after_save(self, step: int, roster: Collection[str]) -> Failure | None:
         """What to recover from, once the workers have saved and stopped before the run's end. None: the run stops."""
-        if self.warning:
+        signalled = self.nodes.signalled(roster)
+        if self.warning or signalled:
             self.scheduler.refresh()  # the signal may have come from cancelling the job
         if self.stop:
             return None
         if self.warning:
             done = f"Stopped {self._script}" if self._script else f"Saved step {step}"
             return Failure("paused", step, f"{done}: {self.warning}")
+        if signalled:
+            cause = ", ".join(self.nodes.leaving[node].cause for node in signalled[:8])
+            return Failure("unfit", step, cause, signalled, listed=signalled)
         for node in roster:
             if departure := self.nodes.leaving.get(node):  # any other ends the next attempt
                 listed = (node,) if departure.is_listed else ()

@@ -3,6 +3,7 @@
 import threading
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from keepstep.checkpoint.cadence import TIERS
 from keepstep.checkpoint.manifest import Key
@@ -32,10 +33,11 @@ class Context:
     # These pass from attempt to attempt. A new leader finds them out again.
     corrupt: dict[Key, str] = field(default_factory=dict)  # checkpoints that have been given up, and why
     departed: list[str] = field(default_factory=list)  # nodes that have left this round, for other jobs to avoid
-    lost: set[str] = field(default_factory=set)  # those of them that fell silent
+    lost: list[str] = field(default_factory=list)  # those of them that fell silent
     imports: dict[str, ModuleImported] = field(default_factory=dict)  # of a script, for a newcomer's fork server
     awaited: set[int] = field(default_factory=set)  # steps that need their shared copy, which was unavailable
     saved_at: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TIERS, time.monotonic()))
+    uploading: set[Path] = field(default_factory=set)  # shared checkpoints that must not be pruned meanwhile
     committed: threading.Event = field(default_factory=threading.Event)  # set after each commit to shared storage
 
     @property

@@ -3,18 +3,17 @@
 import logging
 import socket
 import threading
-import time
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from keepstep.checkpoint import shared
 from keepstep.errors import RunError, UserError
 from keepstep.protocol import messages
-from keepstep.run import files, storage
-from keepstep.utils import clock
+from keepstep.run import storage
 from launch import schedulers
-from launch.leader import preflight
+from launch.leader import preflight, uploads
 from launch.leader.actions import JobEnd
 from launch.leader.alarms import Alarms
 from launch.leader.exclusion_list import ExclusionList
@@ -27,7 +26,7 @@ from launch.leader.services import Services
 from launch.leader.term import Outvoted, Term
 from launch.leader.watch.nodes import Departure
 from launch.leader.watch.storage import StorageWatch
-from launch.records import claims, exclusions, jobs
+from launch.records import claims, exclusions, jobs, state
 from trainer.config import Config
 from trainer.folder import RunFolder
 
@@ -103,12 +102,16 @@ class Leader:
         match report:
             case messages.StorageWait():
                 self.outages.hear(report.node, report.problem)
-            case messages.SignalReceived() if self.nodes.are_guests([report.node]):
-                self.alarms.nodes.dismiss(report.node, Departure(f"{report.node} got {report.name}", is_listed=True))
+            case messages.SignalReceived() if self._concerns_one_node(report):
+                cause = f"{report.node} got {report.name}"
+                self.alarms.nodes.dismiss(report.node, Departure(cause, is_listed=True, is_signalled=True))
             case messages.SignalReceived():
                 self.alarms.hear_signal(report)
             case messages.Unhealthy():
                 self.alarms.nodes.unhealthy(report)
+
+    def _concerns_one_node(self, signal: messages.SignalReceived) -> bool:
+        return self.nodes.are_guests([signal.node]) or (self.allocation.replaces_nodes and signal.name == "SIGTERM")
 
     # The three ways out: resigning, finishing, and standing down.
 
@@ -144,6 +147,8 @@ class Leader:
         """Records the end of the job, and ends the agents. With no `end`, only this node leaves."""
         if end and end.state in ("stopped", "failed"):
             self._loop.await_commit_hook()
+        if end and not self._await_uploads(end):
+            end = replace(end, cause=f"{end.cause} The upload has failed: `keepstep resume` repeats it.")
         self.begin_ending()
         self.services.stop_replenishing(job_ends=end is not None)
         self.services.stop_acting()
@@ -158,6 +163,7 @@ class Leader:
             record.event("warning", f"The new exclusions could not be written: {self.exclusions.problem}")
         if end:
             self._record_end(record, end, number)
+            self.services.upload_records()
             has_lost_nodes = self._has_lost_nodes()
             self.nodes.end_job(end.state)
         else:
@@ -177,6 +183,15 @@ class Leader:
         ):
             self.nodes.wait_until_gone(5)
             self.allocation.cancel()
+
+    def _await_uploads(self, end: JobEnd) -> bool:
+        """A job that is followed by another does not wait, unless all its pods are going, perhaps for good."""
+        if end.state in jobs.ENDED:
+            return self.services.await_uploads(uploads.PATIENCE_SECONDS)
+        members = self.nodes.members
+        if self.allocation.replaces_nodes and len(self.alarms.nodes.signalled(members)) == len(members):
+            self.services.await_uploads(patience=0)
+        return True
 
     def _record_end(self, record: Record, end: JobEnd, attempt: int) -> None:
         with suppress(OSError):  # it is only litter, which the next attempt clears
@@ -209,14 +224,5 @@ class Leader:
 
     def _others_go_on(self) -> bool:
         """A minority cannot tell whether it is cut off or the others are dead. If they live, state.json changes."""
-        read_state = partial(self._loop.retry, "reading state.json", partial(files.read_json, self._run.state))
-        timeout, before, writable_since = self._config.node_timeout, read_state(), clock.now()
-        while read_state() == before:
-            try:
-                storage.within(timeout, partial(storage.try_writing, self._run.jobs))
-            except OSError:  # then the others could not change it either
-                writable_since = clock.now()
-            if clock.since(writable_since) > 4 * timeout:
-                return False
-            time.sleep(0.5)
-        return True
+        retry = partial(self._loop.retry, "reading state.json")
+        return state.is_kept_up(self._run, self._config.node_timeout, retry)

@@ -89,6 +89,8 @@ class Loop:
         while True:
             if lost := self._lost_nodes(state.roster, step):
                 failure = policy.superseding(lost, failure)
+            if failure:  # a node that its scheduler was ending is not to blame, however it has gone
+                failure = replace(failure, listed=(*failure.listed, *self._alarms.nodes.signalled(failure.nodes)))
             if failure and set(failure.nodes) & set(state.active):
                 running = None
             context, plan = self._recover(state, failure, running, assembly)
@@ -135,6 +137,8 @@ class Loop:
             decide = policy.drop_spares if running else policy.decide
             state, plan = decide(known, failure, self._limits(), time.time())
             _log_decision(failure, state, plan)
+        if plan.action == "new_job" and self._allocation.replaces_nodes:
+            plan = replace(plan, text="")  # the job stays, and its next event says what the run waits for
         before_growth = state.active
         if plan.action == "restart" and not running:
             state = policy.grow(state, self._limits())

@@ -208,7 +208,7 @@ class Nodes:
 
     def _admit(self, join: messages.Join, connection: Channel) -> ResumableChannel | None:
         with self._changed:
-            may_return = bool(self.roster) and join.name not in self.roster and join.name not in self.members
+            may_return = join.name not in self.roster and join.name not in self.members
             if self._has_ended or (join.name in self._joined and not may_return):
                 return None
             if self.roster and join.name not in self.roster:

@@ -43,6 +43,7 @@ _FRESH: JsonDict = {
     "step_seconds": 0.0,
     "fewest_nodes": 1,
     "spare_jobs": [],
+    "uploaded": None,  # the newest step of the remote tier
     "trusted": 0,  # retention keeps no way back from before this step
     "doubted_after": None,  # a step after which nodes have disagreed, and none was blamed
 }

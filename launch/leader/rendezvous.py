@@ -1,6 +1,7 @@
 """The rendezvous: a new leader waits for the job's agents, checks their nodes, and reads what the last leader knew."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -73,8 +74,13 @@ class Rendezvous:
         """The nodes that have joined a new round, in order, and why each of the others has not."""
         launcher, timeout = self._config.launcher, self._config.node_timeout
         expected = self._allocation.expected_nodes(launcher)
-        self._await(min(expected, launcher.nodes), expected, max(300, 30 * timeout))
-        errors = self._await(expected, expected, max(30, 6 * timeout))
+        if self._allocation.replaces_nodes and not self._config.resolved.check_only:
+            self._await(launcher.min_nodes or launcher.nodes, expected, math.inf)
+            self._await(launcher.nodes, expected, 3 * timeout)
+            errors = self._await(expected, expected, timeout)  # a spare that comes later joins the running job
+        else:
+            self._await(min(expected, launcher.nodes), expected, max(300, 30 * timeout))
+            errors = self._await(expected, expected, max(30, 6 * timeout))
         present = self._nodes.in_order()
         named = self._allocation.node_names() if len(present) < expected else ()
         return present, {node: "it never joined" for node in named if node not in present} | errors
@@ -120,7 +126,7 @@ class Rendezvous:
         """Waits until `count` nodes have joined, or all that can. Returns the errors of the agents that gave up."""
         began, errors = clock.now(), dict[str, str]()
         while clock.since(began) < seconds:
-            self._nodes.wait(lambda joined: len(joined) >= count, 1)
+            self._nodes.wait(lambda _: len(self._nodes.members) >= count, 1)
             if len(self._nodes.members) >= min(count, expected - len(errors)):
                 break
             read = partial(agent_errors.read, self._run, self._term.job, self._term.round)

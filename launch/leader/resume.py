@@ -110,6 +110,8 @@ class ResumePoint:
         """Returns only if silent corruption may have begun before the run's first checkpoint."""
         context = self._context
         found, remedy = "; ".join(context.corrupt.values()), "Put back a good one, or start afresh in a new run.dir."
+        if url := context.config.checkpoint.remote.url:
+            remedy = f"Go on from the remote tier: keepstep resume {url} run.dir=NEW_FOLDER."
         if context.recovery.tainted:
             trusted = context.recovery.tainted[-1][1]
             if not found and (context.record.state["first_saved"] or 0) > trusted:

@@ -52,7 +52,8 @@ class Roster:
         if self._lost:
             if clock.since(self._last_lost_at) >= _SETTLE * self._context.config.node_timeout:
                 lost, self._lost = tuple(self._lost), []
-                self._drop(Failure("lost", step, f"Lost contact with the spare {', '.join(lost[:8])}", lost))
+                cause = f"Lost contact with the spare {', '.join(lost[:8])}"
+                self._drop(Failure("lost", step, cause, lost, listed=self._alarms.nodes.signalled(lost)))
             return
         for node, departure in self._alarms.nodes.leaving.items():
             if node in self.state.spares and node not in self.needed:

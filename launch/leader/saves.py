@@ -207,6 +207,6 @@ def prune(context: Context) -> None:
     run = context.run
     try:
         keep, doubted_after = context.config.checkpoint.shared.keep, context.record.state["doubted_after"]
-        shared.prune(run.checkpoints, run.id, keep, context.corrupt.keys(), doubted_after)
+        shared.prune(run.checkpoints, run.id, keep, context.corrupt.keys(), doubted_after, context.uploading)
     except OSError as error:
         context.record.event("warning", f"Old checkpoints could not be pruned: {error}")

@@ -8,6 +8,7 @@ from keepstep.errors import UserError
 from keepstep.run import files, journal, storage
 from keepstep.run.files import JsonDict
 from keepstep.utils import units
+from launch import schedulers
 from launch.monitoring import format, goodput, storage_status
 from launch.records import agent_errors, exclusions, jobs, parents, rewinds
 from launch.schedulers.base import JobState
@@ -17,6 +18,7 @@ from trainer.config.length import Point
 from trainer.folder import RunFolder
 
 _SILENT_SECONDS = 15  # a live leader rewrites state.json every few seconds
+_SUSPENDED = "The scheduler has suspended the job. The run goes on when the job is resumed."
 _RECENT = 20  # steps
 
 
@@ -38,7 +40,10 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
     elif ours and record["state"] in jobs.ENDED:
         state, cause = record["state"], record.get("cause")
     else:
-        state, cause = _silent_end(run, job, job_state)
+        state, cause = _silent_end(run, job, job_state, has_trained=ours)
+    if job and state == "queued" and job_state:
+        reason = _SUSPENDED if job_state == "suspended" else schedulers.get(job.kind).why_waiting(job)
+        cause = " ".join(filter(None, dict.fromkeys((cause, reason)))) or None
     rows = rewinds.kept_rows(journal.tail(run.metrics), config)
     last, step = rows[-1] if rows else {}, rewinds.last_step(rows, config)
     evaluated = next((row for row in reversed(rows) if any(key.startswith("val_loss/") for key in row)), {})
@@ -50,6 +55,8 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
     has_estimate = state not in jobs.ENDED and not config.script_name
     in_memory = {"memory": record.get("snapshot"), "peer": record.get("replicated")} if ours else {}
     saved = in_memory | record.get("checkpoints", {})
+    if config.checkpoint.remote.url:
+        saved["remote"] = record.get("uploaded")
     return {
         "run": str(run.path),
         "state": state,
@@ -81,7 +88,7 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
         "checkpoints": {
             tier: step
             for tier, step in saved.items()
-            if step and (tier == "shared" or (live and state not in jobs.ENDED))
+            if step and (tier in ("shared", "remote") or (live and state not in jobs.ENDED))
         },
         "nodes": _nodes(run, config) if state in ("running", "recovering") else {},
         "goodput": ledger.goodput,
@@ -104,24 +111,26 @@ def _live_state(record: JsonDict, job_state: JobState | None, waiting_for: str |
     if state in jobs.ENDED:
         return state, record.get("cause")
     if job_state == "suspended":
-        return "queued", "The scheduler has suspended the job. The run goes on when the job is resumed."
+        return "queued", None
     if waiting_for:
         return state, f"Waiting for storage: {waiting_for}."
-    if silence > _SILENT_SECONDS:
+    if silence > _SILENT_SECONDS and state != "queued":
         return "recovering", f"No leader has updated state.json for {units.show_seconds(silence)}."
     return state, record.get("cause")
 
 
-def _silent_end(run: RunFolder, job: jobs.Job, job_state: JobState | None) -> tuple[str, str]:
+def _silent_end(run: RunFolder, job: jobs.Job, job_state: JobState | None, has_trained: bool) -> tuple[str, str]:
     """The state and cause of a job that is over, and has not recorded its end."""
+    when = "while the run was not training, or before it could save" if has_trained else "before it could train or save"
     if storage.exists(jobs.file(run, job.number, "stop")):
-        return "stopped", "Stopped before it could train or save."
+        return "stopped", f"Stopped {when}."
     if job_state == "cancelled":
-        return "stopped", "The job was cancelled before it could train or save."
+        return "stopped", f"The job was cancelled {when}."
     if errors := agent_errors.read(run, job.number):
         return "failed", errors[min(errors)]
     return "failed", (
-        "The job ended without recording why: it was killed, or never started. See `keepstep logs`. "
+        "The job ended without recording why: it was killed, or never started. "
+        f"See {schedulers.get(job.kind).where_output_is(job)}. "
         "If it never started, the usual cause is that the nodes cannot see the Python environment or the run folder."
     )
 

@@ -22,7 +22,11 @@ def wrong_sizes(folder: Path, listing: Manifest) -> list[str]:
 
 def kept(run: RunFolder, config: Config) -> list[tuple[Path, Manifest]]:
     """The checkpoints that the run can go on from, oldest first: none that is abandoned or tainted."""
-    return shared.current(_not_tainted(not_abandoned(shared.scan(run.checkpoints, run.id), config), run, config))
+    return shared.current(usable(shared.scan(run.checkpoints, run.id), run, config))
+
+
+def usable(stored: Sequence[shared.Stored], run: RunFolder, config: Config) -> list[shared.Stored]:
+    return _not_tainted(not_abandoned(stored, config), run, config)
 
 
 def _not_tainted(stored: Sequence[shared.Stored], run: RunFolder, config: Config) -> list[shared.Stored]:

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from keepstep.protocol.channel import Address
@@ -24,9 +25,13 @@ class Claim:
     invitations: dict[str, Address] = field(default_factory=dict)  # where each node listens for the next leader
 
 
+def file(run: RunFolder, number: int) -> Path:
+    return run.attempts / f"{number:04d}.json"
+
+
 def newest_first(run: RunFolder) -> Iterator[Claim]:
     for number in range(latest_number(run), 0, -1):
-        plain = files.read_json(run.attempts / f"{number:04d}.json")
+        plain = files.read_json(file(run, number))
         state = _with_tuples(plain.get("known", {}))
         state["failures"] = tuple(Failure(**_with_tuples(failure)) for failure in state.get("failures", ()))
         given = {key: plain[key] for key in ("job", "round", "action", "time", "term", "invitations") if key in plain}
@@ -40,11 +45,11 @@ def latest_number(run: RunFolder) -> int:
 
 def make(run: RunFolder, claim: Claim) -> bool:
     """Returns False if another leader has claimed this attempt first."""
-    return files.create(run.attempts / f"{claim.number:04d}.json", json.dumps(asdict(claim) | {"time": time.time()}))
+    return files.create(file(run, claim.number), json.dumps(asdict(claim) | {"time": time.time()}))
 
 
 def superseded(run: RunFolder, number: int) -> bool:
-    return storage.exists(run.attempts / f"{number + 1:04d}.json")
+    return storage.exists(file(run, number + 1))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -69,11 +69,7 @@ def freeze(run: RunFolder, config: Config) -> None:
     old, new = files.read_json(copy / _INDEX), sources(config)
     for name in old.keys() - new.keys():
         (copy / name).unlink(missing_ok=True)
-    folders = {Path(), *(folder for name in new for folder in Path(name).parents)}
-    folders.add(Path(config.resolved.script_folder).relative_to(root) if config.resolved.script[0] == "-m" else Path())
-    if run.path.is_relative_to(root):  # no link may lead to these, so what else they hold needs links of its own
-        folders.update(run.path.relative_to(root).parents)
-    for folder in sorted(folders):
+    for folder in sorted(_folders(run, config, new)):
         if (copy / folder).is_symlink():
             (copy / folder).unlink()
         (copy / folder).mkdir(parents=True, exist_ok=True)
@@ -81,13 +77,35 @@ def freeze(run: RunFolder, config: Config) -> None:
         if new[name] != old.get(name):
             (copy / name).unlink(missing_ok=True)  # it may be a link to the original
             shutil.copy(root / name, copy / name)
-    for folder in folders:
-        for name in storage.names(root / folder):
-            original, link = root / folder / name, copy / folder / name
-            # A link to what holds the run folder would make a loop.
-            if name != "__pycache__" and not os.path.lexists(link) and not run.path.is_relative_to(original):
-                link.symlink_to(original)
     files.replace(copy / _INDEX, json.dumps(new))
+    link(run, config)
+
+
+def link(run: RunFolder, config: Config) -> None:
+    """Adds a link to each original that the copy lacks."""
+    root, copy = Path(config.resolved.script_project), run.script
+    for folder in _folders(run, config, files.read_json(copy / _INDEX)):
+        (copy / folder).mkdir(parents=True, exist_ok=True)
+        for name in storage.names(root / folder):
+            original, place = root / folder / name, copy / folder / name
+            # A link to what holds the run folder would make a loop.
+            if name != "__pycache__" and not os.path.lexists(place) and not run.path.is_relative_to(original):
+                place.symlink_to(original)
+
+
+def frozen_files(run: RunFolder) -> list[Path]:
+    """The copy, without its links and without what the script has written."""
+    return [run.script / name for name in (_INDEX, *files.read_json(run.script / _INDEX))]
+
+
+def _folders(run: RunFolder, config: Config, names: Iterable[str]) -> set[Path]:
+    """Those that are real in the copy, and no links."""
+    root = Path(config.resolved.script_project)
+    folders = {Path(), *(folder for name in names for folder in Path(name).parents)}
+    folders.add(Path(config.resolved.script_folder).relative_to(root) if config.resolved.script[0] == "-m" else Path())
+    if run.path.is_relative_to(root):  # no link may lead to these, so what else they hold needs links of its own
+        folders.update(run.path.relative_to(root).parents)
+    return folders
 
 
 def _candidates(root: Path) -> Iterator[Path]:

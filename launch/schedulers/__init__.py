@@ -1,16 +1,26 @@
-"""The schedulers that jobs run under: local, SLURM and manual. `base` has the interface, and this module picks one."""
+"""The schedulers that jobs run under: local, SLURM, Kubernetes and manual.
+
+`base` has the interface, and this module picks one.
+"""
 
 import os
 
 from keepstep.errors import UserError
 from launch.schedulers.base import Allocation, Scheduler
+from launch.schedulers.kubernetes.allocation import KubernetesAllocation
+from launch.schedulers.kubernetes.scheduler import KubernetesScheduler
 from launch.schedulers.local import LocalAllocation, LocalScheduler
 from launch.schedulers.manual import ManualAllocation, ManualScheduler
 from launch.schedulers.slurm.allocation import SlurmAllocation
 from launch.schedulers.slurm.scheduler import SlurmScheduler
 from trainer.config import Launcher
 
-_SCHEDULERS = {"local": LocalScheduler(), "manual": ManualScheduler(), "slurm": SlurmScheduler()}
+_SCHEDULERS = {
+    "local": LocalScheduler(),
+    "manual": ManualScheduler(),
+    "slurm": SlurmScheduler(),
+    "kubernetes": KubernetesScheduler(),
+}
 
 
 def get(kind: str) -> Scheduler:
@@ -20,14 +30,14 @@ def get(kind: str) -> Scheduler:
 
 def require(launcher: Launcher) -> None:
     """Raises UserError if this machine cannot launch with these settings."""
-    if launcher.dry_run and launcher.kind != "slurm":
-        raise UserError("launcher.dry_run prints an sbatch script, so it needs launcher=slurm.")
+    if launcher.dry_run and not get(launcher.kind).has_dry_run:
+        raise UserError("launcher.dry_run prints a job's script or manifest, so it needs launcher=slurm or kubernetes.")
     get(launcher.kind).require(launcher)
 
 
 def detect() -> Allocation:
     """The job around this process, judged by its environment."""
-    return SlurmAllocation.detect() or ManualAllocation()
+    return KubernetesAllocation.detect() or SlurmAllocation.detect() or ManualAllocation()
 
 
 def allocation(launcher: Launcher) -> Allocation:

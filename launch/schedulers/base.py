@@ -8,6 +8,7 @@ scheduler that has no queue and cannot be asked anything.
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Protocol
 
 from launch.records.jobs import Job
@@ -46,10 +47,16 @@ class TaskArray(Protocol):
 
 class Scheduler:
     foreground = False  # `submit` returns only when the run has ended
-    has_queue = False  # `state`, `cancel` and `array` work
+    has_queue = False  # `state` and `cancel` work
+    has_arrays = False  # `array` works
+    has_dry_run = False
 
     def require(self, launcher: Launcher) -> None:
         """Raises UserError if this machine cannot submit."""
+
+    def with_defaults(self, config: Config, default_cache: Path) -> Config:
+        """Sets the keys whose usual defaults would not work under this scheduler."""
+        return config
 
     def check(self, run: RunFolder, config: Config) -> None:
         """Raises UserError for settings that this scheduler would get wrong."""
@@ -70,6 +77,14 @@ class Scheduler:
         """None if the scheduler cannot be asked. The run folder's heartbeat then says whether the job is alive."""
         return None
 
+    def why_waiting(self, job: Job) -> str | None:
+        """What the scheduler says of a job that is queued, or short of nodes."""
+        return None
+
+    def where_output_is(self, job: Job) -> str:
+        """The command that shows what a job has printed."""
+        return "`keepstep logs`"
+
     def cancel(self, job: Job, only_queued: bool = False) -> bool:
         """Returns whether the scheduler took the request."""
         return False
@@ -89,6 +104,7 @@ class JobStatus:
     preempted: bool = False
     requeued: bool = False  # the scheduler will start this job again by itself
     cancelled: bool = False  # by a person
+    suspended: bool = False  # all its nodes are being ended, and it starts again when it is resumed
 
 
 @dataclass(frozen=True)
@@ -105,12 +121,17 @@ class Allocation:
 
     kind = "manual"  # as stored in the job's record
     managed = False  # a scheduler owns the job: it enforces a deadline, and keeps the nodes until the job is cancelled
+    # The scheduler starts an agent in place of each that ends. So SIGTERM concerns one node, a rendezvous waits for as
+    # long as it takes, and the same job goes on in a new round where another would be submitted.
+    replaces_nodes = False
+    grace_seconds = math.inf  # from SIGTERM to SIGKILL, if it `replaces_nodes`
     id: str | None = None
     deadline = math.inf  # the time limit when the job began, in Unix time
 
     # What the scheduler says of this process. The flags of `keepstep agent` take precedence.
     node_name: str | None = None
     node_index = 0
+    address: str | None = None  # where the others reach it, if not by its host name
     rack = ""  # the same for nodes that may fail together
     round = "0"  # the same for all agents that were started together, and for no others
     cores: int | None = None
@@ -157,6 +178,17 @@ class Allocation:
 
     def cancel_spares(self, ids: Collection[str]) -> None:
         """Withdraws these requests."""
+
+    def supervise(self, run: RunFolder, job: int) -> int:
+        """Runs one node's agents, a round after another. Returns its exit code. Only if it `replaces_nodes`."""
+        raise NotImplementedError
+
+    def take_charge(self) -> str | None:
+        """Each leader calls it once, if it `replaces_nodes`. Returns a warning of what the job may not do."""
+        return None
+
+    def replace(self, nodes: Collection[str]) -> None:
+        """Has the scheduler start agents in place of these lost ones."""
 
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
         """The number of this job's record. A job that was requeued may have a newer one than it was submitted with."""

@@ -1,8 +1,10 @@
-"""How long before a job's time limit the last save starts."""
+"""How long before a job's end the last save starts."""
 
 from keepstep.run.files import JsonDict
 from keepstep.utils import units
-from trainer.config import Launcher
+from trainer.config import Config, Launcher
+
+_LEAST_GRACE_SECONDS = 60  # a leader also waits for its exporters and hooks
 
 
 def lead_time(launcher: Launcher, state: JsonDict) -> float:
@@ -12,3 +14,12 @@ def lead_time(launcher: Launcher, state: JsonDict) -> float:
     if (save := state.get("copy_seconds", {}).get("shared")) is None:
         return min(300, units.seconds(launcher.time) / 4)
     return float(15 + 2 * state.get("step_seconds", 0) + 3 * save)  # with a margin
+
+
+def grace_period(config: Config, state: JsonDict) -> float:
+    """Seconds that a node needs between SIGTERM and SIGKILL: for the save, its upload, and a script's own exit."""
+    seconds = lead_time(config.launcher, state)
+    if config.launcher.lead_time != "auto":
+        return seconds
+    script = units.seconds(config.script.stop_timeout) if config.script_name else 0
+    return max(_LEAST_GRACE_SECONDS, seconds + script + 2 * float(state.get("copy_seconds", {}).get("remote", 0)))

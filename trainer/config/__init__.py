@@ -9,7 +9,7 @@ and the name of a run hashes only what differs from them. Never change one.
 
 import math
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -36,6 +36,9 @@ from trainer.config.shape import Adapter as Adapter
 from trainer.config.shape import Model as Model
 
 Gpus = Annotated[str, must("a count, as in 8 or h100:8", re.compile(r"([\w.-]+:)?\d+").fullmatch)]
+Label = Annotated[str, must("lower-case letters, digits, - and .", re.compile(r"[a-z0-9][a-z0-9.-]{0,62}").fullmatch)]
+_PLAIN_URL = re.compile(r"(?!memory:)[a-z][a-z0-9+.-]*://(?![^/]*:[^/]*@)[^?#\x00-\x1f]+")
+Url = Annotated[str, must("a URL such as s3://bucket/prefix, with no password or query", _PLAIN_URL.fullmatch)]
 Duration = Annotated[str, units.seconds]
 Timeout = Annotated[str, lambda text: text == "auto" or units.seconds(text)]
 Size = Annotated[str, units.size]
@@ -57,6 +60,10 @@ Column = Literal[
 Cadence = Annotated[int | str, units.every]
 
 _REPLAY_SHARE = 0.0025
+
+
+def is_url(text: str) -> bool:
+    return bool(re.match("[a-z][a-z0-9+.-]*://", text))
 
 
 @dataclass(frozen=True)
@@ -253,6 +260,13 @@ class SharedTier:
 
 
 @dataclass(frozen=True)
+class RemoteTier:
+    url: Url | None = None
+    every: Cadence = "auto"
+    keep: Count = 3
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     memory: MemoryTier = MemoryTier()
     local: LocalTier = LocalTier()
@@ -260,6 +274,7 @@ class Checkpoint:
     on_commit: list[Line] = field(default_factory=list)
     on_commit_timeout: Duration = "1h"
     peer: PeerTier = PeerTier()
+    remote: RemoteTier = RemoteTier()
 
     @property
     def replicates(self) -> bool:
@@ -269,7 +284,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Launcher:
-    kind: Literal["local", "slurm", "manual"] = "local"
+    kind: Literal["local", "slurm", "manual", "kubernetes"] = "local"
     nodes: Count = 1
     spares: Natural = 0
     min_nodes: Count | None = None
@@ -294,6 +309,10 @@ class Launcher:
     python: Line | None = None
     dry_run: bool = False
     replenish: bool = True
+    image: Line | None = None
+    namespace: Label | None = None
+    queue: Label | None = None
+    pod: dict[Line, Any] = field(default_factory=dict)
 
     @property
     def gpus(self) -> int:
@@ -439,6 +458,9 @@ class Config:
         known = dict([*self.resolved.other_data.items(), *zip(self.data.paths, first, strict=False)])
         return [first, *([known[path] for path in paths] for paths in self.data.stage_paths[1:])]
 
+    def with_remote(self, url: str | None) -> "Config":
+        return replace(self, checkpoint=replace(self.checkpoint, remote=replace(self.checkpoint.remote, url=url)))
+
     def abandons(self, attempt: int, step: int) -> bool:
         """Whether that attempt's step is no longer part of the run, which has gone back to an earlier one."""
         return self.resolved.rewind is not None and self.resolved.rewind.abandons(attempt, step)
@@ -449,6 +471,7 @@ class Config:
         plain["launcher"] |= {
             "env": dict.fromkeys(self.launcher.env, "..."),
             "setup": ["..."] * len(self.launcher.setup),
+            "pod": dict.fromkeys(self.launcher.pod, "..."),
         }
         for options in (plain["launcher"]["sbatch"], plain["launcher"]["srun"]):
             options |= {name: "..." for name in options if "export" in name or "env" in name}

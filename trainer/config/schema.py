@@ -51,6 +51,8 @@ def parse(cls: type[T], data: Mapping[str, Any], *, strict: bool = True) -> T:
 
     def convert(kind: Any, value: Any, key: str) -> Any:
         origin, args = get_origin(kind), get_args(kind)
+        if kind is Any:
+            return value
         if origin is Annotated:
             value = convert(args[0], value, key)
             args[1](value)

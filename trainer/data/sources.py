@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from keepstep.errors import UserError
 from keepstep.run import listing, storage
+from trainer.config import is_url
 
 HUB = "hf:"
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
@@ -50,7 +51,7 @@ def format_of(path: Path) -> str:
 
 def absolute(path: str) -> str:
     """Makes a `data.path` absolute. `owner/name` is a Hugging Face data set, unless `owner` exists locally."""
-    if path.startswith(HUB):
+    if path.startswith(HUB) or is_url(path):
         return path
     if re.fullmatch(r"\w[\w-]*/\w[\w-]*(:[\w.-]*){0,2}", path) and not storage.exists(Path(path.partition("/")[0])):
         return HUB + path

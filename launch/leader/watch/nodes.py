@@ -22,6 +22,7 @@ class Departure(NamedTuple):
     cause: str
     is_listed: bool = False  # the node is excluded already, or is not to be
     is_slow: bool = False
+    is_signalled: bool = False  # its scheduler is ending it
 
 
 class NodeWatch:
@@ -105,6 +106,10 @@ class NodeWatch:
         else:
             self._record.event("node_slow", f"{cause}. There is no spare for it.", node=node)
             self._tolerated.add(node)
+
+    def signalled(self, nodes: Collection[str]) -> tuple[str, ...]:
+        leaving = self.leaving
+        return tuple(node for node in nodes if node in leaving and leaving[node].is_signalled)
 
     def dismiss(self, node: str, departure: Departure) -> None:
         """Any thread may call it. The node shows in `leaving` at once."""

@@ -99,6 +99,8 @@ class SchedulerWatch:
         self.requeued |= status.requeued
         if status.preempted:
             self.warning = "the job is preempted"
+        if status.suspended:
+            self.warning = "the job is suspended"
         if status.cancelled and not self.cancelled:
             self.cancelled = True
             stop_file = jobs.file(self._run, self._job, "stop")

@@ -19,6 +19,8 @@ _STATES: dict[str, JobState] = {
 
 class SlurmScheduler(Scheduler):
     has_queue = True
+    has_arrays = True
+    has_dry_run = True
 
     def require(self, launcher: Launcher) -> None:
         sbatch.require_sbatch(launcher)

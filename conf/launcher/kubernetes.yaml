@@ -1,0 +1,1 @@
+kind: kubernetes # submit a Job and return

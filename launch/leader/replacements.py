@@ -1,0 +1,51 @@
+"""The leader's part where the scheduler replaces single nodes by itself, as a Kubernetes Job does its pods."""
+
+import threading
+
+from keepstep.utils import threads, units
+from launch.leader.context import Context
+from launch.schedulers.base import Allocation
+from launch.schedulers.deadline import grace_period
+
+_LOOK_SECONDS = 0.5
+
+
+class Replacements:
+    """Tells the scheduler of each lost node, which it would notice minutes later."""
+
+    def __init__(self, context: Context, allocation: Allocation) -> None:
+        self._context, self._allocation = context, allocation
+        self._closed, self._telling = threading.Event(), threading.Lock()
+        self._told = 0  # of `context.lost`
+        self._has_warned_of_grace = False
+        threads.restarting(self._work)
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            self._tell_of_losses()
+
+    def _work(self) -> None:
+        if shortfall := self._allocation.take_charge():
+            self._context.record.event("warning", shortfall)
+        while not self._closed.wait(_LOOK_SECONDS):
+            self._tell_of_losses()
+            self._warn_of_short_grace()
+
+    def _tell_of_losses(self) -> None:
+        with self._telling:
+            lost = self._context.lost[self._told :]
+            self._told += len(lost)
+            if lost:
+                self._allocation.replace(lost)
+
+    def _warn_of_short_grace(self) -> None:
+        state, given = self._context.record.state, self._allocation.grace_seconds
+        needed = grace_period(self._context.config, state)
+        if "shared" in state["copy_seconds"] and needed > 1.5 * given and not self._has_warned_of_grace:
+            self._has_warned_of_grace = True
+            self._context.record.event(
+                "warning",
+                f"The pods' grace period of {units.show_seconds(given)} may be too short to save in. "
+                f"A job that `keepstep resume` starts asks for {units.show_seconds(needed)}.",
+            )

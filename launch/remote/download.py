@@ -1,0 +1,154 @@
+"""Makes a run folder from the remote tier: for `resume`, `export` and `run.init_from`."""
+
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from keepstep.checkpoint import manifest, reader, shared
+from keepstep.checkpoint.manifest import Manifest
+from keepstep.errors import CorruptCheckpointError, UserError
+from keepstep.run import files, storage
+from keepstep.utils import threads
+from keepstep.utils.units import show_size
+from launch.records import checkpoints, claims, jobs, state
+from launch.remote import owner, records
+from launch.remote.bucket import Bucket
+from launch.remote.store import FOLDER, Store, folder_of
+from trainer.config import Config
+from trainer.folder import RunFolder
+
+_FILES_AT_ONCE = 4
+
+
+class RemoteRun:
+    def __init__(self, url: str) -> None:
+        """`url` is a run's, or that of one of its checkpoints, which then gives `step`."""
+        above, _, name = url.rstrip("/").rpartition("/checkpoints/")
+        match = FOLDER.fullmatch(name) if above else None
+        self.url = above if match else url.rstrip("/")
+        self.step = int(match["step"]) if match else None
+        bucket = Bucket(self.url)
+        if not (found := owner.read(bucket)):
+            raise UserError(f"{url} holds no run. Give a run's checkpoint.remote.url.")
+        self.store = Store(bucket, found.id)
+
+    @cached_property
+    def stored(self) -> list[shared.Stored]:
+        return self.store.scan()
+
+    def fetch_records(self, run: RunFolder) -> Config:
+        """Fills the folder from the newest good archive. Returns the config: writing that makes the folder a run."""
+        run.path.mkdir(parents=True, exist_ok=True)
+        if not self.stored:
+            raise UserError(f"{self.url} has no checkpoint yet. `keepstep stop` makes a live run upload one.")
+        for entry in reversed(self.stored):
+            with tempfile.TemporaryDirectory(dir=run.path, prefix=".records-") as draft:
+                try:
+                    records.download(self.store.bucket, entry.path, Path(draft))
+                except CorruptCheckpointError as error:
+                    print(f"Warning: {error}. Trying an earlier checkpoint's records.", file=sys.stderr)
+                    continue
+                config = RunFolder(draft).config()
+                RunFolder(draft).config_file.unlink()
+                shutil.copy(RunFolder(draft).marker, run.marker)  # first, so that the next try knows the folder
+                shutil.copymode(run.path, draft)  # copytree gives the run folder the draft's
+                shutil.copytree(draft, run.path, copy_function=shutil.move, dirs_exist_ok=True)
+            run.make()
+            self._continue_numbering(run)
+            return replace(config, run=replace(config.run, dir=str(run.path))).with_remote(self.url)
+        raise CorruptCheckpointError(f"No checkpoint in {self.url} has good records.")
+
+    def history(self, run: RunFolder, config: Config) -> list[Manifest]:
+        """The checkpoints that the run can go on from, oldest first."""
+        return [listing for _, listing in shared.current(checkpoints.usable(self.stored, run, config))]
+
+    def pick(self, history: Sequence[Manifest], step: int | None) -> Manifest:
+        """That step, or else the newest. Raises if its manifest is damaged, and never falls back to an older one."""
+        if None not in (step, self.step) and step != self.step:
+            raise UserError(f"That URL is step {self.step}. Leave out --step, or give the run's URL.")
+        good = {listing.step: listing for listing in history}
+        bad = {entry.step: entry.problem for entry in self.stored if entry.problem}
+        step = next((each for each in (step, self.step) if each is not None), max(good | bad, default=0))
+        if step in good:
+            return good[step]
+        if step in bad:
+            raise CorruptCheckpointError(bad[step])
+        raise UserError(f"{self.url} has no checkpoint of step {step}. It has: {', '.join(map(str, good))}.")
+
+    def fetch(self, run: RunFolder, listing: Manifest) -> Path:
+        """Downloads a checkpoint, checks its hashes, and commits it. Raises CorruptCheckpointError if it is damaged."""
+        staged, source = shared.staging(run.checkpoints, (0, listing.step)), folder_of(listing)
+        target = run.checkpoints / staged.name
+        if files.read_json(target / manifest.NAME) == json.loads(listing.text()):
+            return target
+        if problems := self.store.wrong_sizes(listing):
+            raise CorruptCheckpointError(problems[0])
+        if shutil.disk_usage(run.path).free < listing.bytes:
+            raise UserError(f"{run.path} has no room for step {listing.step}, of {show_size(listing.bytes)}.")
+        print(f"Downloading step {listing.step} ({show_size(listing.bytes)}) from {self.url} ...", file=sys.stderr)
+        staged.mkdir(parents=True, exist_ok=True)
+
+        def fetch_file(file: manifest.File) -> None:
+            self.store.bucket.download(f"{source}/{file.name}", file.bytes, staged / file.name)
+
+        threads.for_each(fetch_file, listing.files, _FILES_AT_ONCE)
+        if problems := reader.verify_files(staged, listing, reader.Reader.of_folder(staged, listing)):
+            shared.remove(staged)
+            raise CorruptCheckpointError(problems[0].replace(str(staged), f"{self.url}/{source}"))
+        shared.commit(run.checkpoints, listing, 0)
+        return target
+
+    def _continue_numbering(self, run: RunFolder) -> None:
+        """With older records than the newest checkpoint's, later attempts must still come after that one."""
+        newest = max((entry.manifest.attempt for entry in self.stored if entry.manifest), default=0)
+        if (last := claims.latest_number(run)) < newest:
+            files.replace(claims.file(run, newest), json.dumps(files.read_json(claims.file(run, last))))
+
+
+def restore(remote: RemoteRun, run: RunFolder, step: int | None) -> Config:
+    """Fills a new folder with the records and the newest good checkpoint, or that of `step`. Returns its config."""
+    if storage.names(run.path) and not _is_begun(remote, run):
+        raise UserError(f"run.dir={run.path} is not empty. Name a new folder.")
+    config = remote.fetch_records(run)
+    history = remote.history(run, config)
+    if step is None and remote.step is None:
+        listing = _fetch_newest_good(remote, run, history)
+    else:
+        remote.fetch(run, listing := remote.pick(history, step))
+    cleared = [each for each in history if each.step <= listing.trusted_step][-1:]  # the way back from wrong numbers
+    for earlier in cleared + [each for each in history if each.step == listing.best.get("step")]:
+        try:
+            remote.fetch(run, earlier)
+        except CorruptCheckpointError as error:
+            print(f"Warning: going on without step {earlier.step}: {error}.", file=sys.stderr)
+    last = files.read_json(run.state)
+    has_finished = listing.final and last.get("state") == "finished"
+    end = {} if has_finished else {"state": "stopped", "cause": f"Restored step {listing.step} from {remote.url}."}
+    tiers = {"checkpoints": {"shared": listing.step}, "uploaded": listing.step, "spare_jobs": [], "workers": []}
+    state.amend(run, job=max(jobs.numbers(run), default=0), **tiers, **end)
+    return config
+
+
+def _is_begun(remote: RemoteRun, run: RunFolder) -> bool:
+    """Whether the folder holds only what an interrupted `restore` of this run has left."""
+    if not storage.exists(run.marker):
+        return all(name.startswith(".records-") or name == "lost+found" for name in storage.names(run.path))
+    return not run.exists() and run.id == remote.store.run
+
+
+def _fetch_newest_good(remote: RemoteRun, run: RunFolder, history: Sequence[Manifest]) -> Manifest:
+    for entry in remote.stored:
+        if entry.problem and not (history and history[-1].step > entry.step):
+            print(f"Warning: step {entry.step} is damaged: {entry.problem}.", file=sys.stderr)
+    for listing in reversed(history):
+        try:
+            remote.fetch(run, listing)
+            return listing
+        except CorruptCheckpointError as error:
+            print(f"Warning: step {listing.step} is damaged: {error}.", file=sys.stderr)
+    raise CorruptCheckpointError(f"No checkpoint in {remote.url} is good.")

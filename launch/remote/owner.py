@@ -1,0 +1,91 @@
+"""Which run folder may write under a URL. `keepstep.json` there says so, since a bucket has no locks."""
+
+import hashlib
+import json
+import sys
+import uuid
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+from keepstep.errors import UserError
+from keepstep.run import storage
+from launch.remote.bucket import Bucket, BucketError
+from trainer.folder import RunFolder
+
+FORMAT = 1
+_NAME = "keepstep.json"
+_LAUNCH_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Owner:
+    id: str  # the run's
+    folder: str
+    key: str  # a hash of the folder's secret, which tells it from one of the same path on another cluster
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Owner":
+        return cls(run.id, str(run.path), hashlib.sha256(run.secret()).hexdigest()[:16])
+
+
+def read(bucket: Bucket) -> Owner | None:
+    try:
+        plain = json.loads(bucket.read(_NAME))
+        if plain["format"] != FORMAT:
+            raise UserError(f"{bucket.url} has format {plain['format']}, from a newer release. Upgrade keepstep.")
+        return Owner(plain["id"], plain["folder"], plain["key"])
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{bucket.url}/{_NAME} is damaged. Delete it, and the run writes it again.") from None
+
+
+def write(bucket: Bucket, run: RunFolder) -> None:
+    bucket.write(_NAME, json.dumps({"format": FORMAT, **asdict(Owner.of(run))}).encode())
+
+
+def check(url: str, run: RunFolder, takes_over: bool = False) -> bool:
+    """Raises UserError unless the run can write there, and may. Returns False if it has to go on through an outage."""
+    bucket = Bucket(url)
+    try:
+        storage.within(_LAUNCH_SECONDS, partial(_check, bucket, run, takes_over))
+    except OSError as error:
+        problem = f"checkpoint.remote.url cannot be used: {storage.reason(error)}."
+        is_known = run.exists() and run.config().checkpoint.remote.url == url and not takes_over
+        if not is_known or (isinstance(error, BucketError) and error.is_refusal):
+            raise UserError(f"{problem} Check the bucket's name, the endpoint and the credentials.") from None
+        print(f"Warning: {problem} The run uploads once it is back.", file=sys.stderr)
+        return False
+    return True
+
+
+def require_access(url: str) -> None:
+    """Raises OSError unless this machine can write and delete there."""
+    storage.within(_LAUNCH_SECONDS, partial(_probe, Bucket(url)))
+
+
+def _probe(bucket: Bucket) -> None:
+    bucket.write(name := f".keepstep-probe-{uuid.uuid4().hex}", b"probe")
+    bucket.delete(name)
+
+
+def _check(bucket: Bucket, run: RunFolder, takes_over: bool) -> None:
+    _probe(bucket)
+    has_checkpoints, owner = bool(bucket.sizes("checkpoints")), read(bucket)
+    if not owner:
+        return
+    if not storage.exists(run.marker) or owner.id != run.id:
+        if has_checkpoints or owner.folder != str(run.path):  # else it was launched here, deleted, and saved nothing
+            raise UserError(
+                f"{bucket.url} belongs to another run, from {owner.folder}. Give another checkpoint.remote.url, "
+                f"or continue that run: keepstep resume {bucket.url} run.dir=FOLDER"
+            )
+        return
+    mine = Owner.of(run) if storage.exists(run.secret_file) else None
+    was_moved = mine and mine.key == owner.key and not RunFolder(Path(owner.folder)).exists()
+    if not (takes_over or owner == mine or was_moved):
+        raise UserError(
+            f"Another copy of this run, in {owner.folder}, writes to {bucket.url}. Give another checkpoint.remote.url, "
+            f"or take its place: keepstep resume {bucket.url} run.dir={run.for_shell()}"
+        )

@@ -1,0 +1,65 @@
+"""The archive beside each remote checkpoint: all else of the run folder that another cluster needs to go on.
+
+The secret and the logs are left out, since a script may print anything.
+"""
+
+import gzip
+import tarfile
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from keepstep.errors import CorruptCheckpointError
+from keepstep.run import listing
+from launch.records import claims, jobs, project
+from launch.remote.bucket import Bucket
+from launch.remote.store import RECORDS
+from trainer.folder import RunFolder
+
+
+def upload(run: RunFolder, bucket: Bucket, folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, RECORDS)
+        with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as archive:
+            for member in _members(run):
+                with suppress(FileNotFoundError), member.open("rb") as file:  # a run need not have each
+                    archive.addfile(archive.gettarinfo(arcname=str(member.relative_to(run.path)), fileobj=file), file)
+        bucket.upload(path, f"{folder}/{RECORDS}")
+
+
+def download(bucket: Bucket, folder: Path, target: Path) -> None:
+    """Unpacks into a new folder. Raises CorruptCheckpointError if the archive is absent or damaged."""
+    name, path = f"{folder}/{RECORDS}", target / RECORDS
+    if not (entry := bucket.entry(name)):
+        raise CorruptCheckpointError(f"{bucket.url}/{name}: it is missing")
+    bucket.download(name, entry.size, path)
+    try:
+        with gzip.open(path) as file:
+            with tarfile.open(fileobj=file, mode="r|") as archive:
+                archive.extractall(target, filter="data")
+            file.read()  # only its end has the checksum
+    except (gzip.BadGzipFile, tarfile.TarError, zlib.error, EOFError) as error:
+        raise CorruptCheckpointError(f"{bucket.url}/{name}: it is damaged ({error})") from None
+    finally:
+        path.unlink()
+
+
+def verify(bucket: Bucket, folder: Path) -> list[str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            download(bucket, folder, Path(scratch))
+        except CorruptCheckpointError as error:
+            return [str(error)]
+    return []
+
+
+def _members(run: RunFolder) -> Iterator[Path]:
+    yield from (run.marker, run.config_file, run.parent, run.state, run.metrics, run.events, run.ranks, run.nodes)
+    yield run.path / "wandb.json"
+    yield claims.file(run, claims.latest_number(run))
+    yield from (jobs.file(run, number) for number in jobs.numbers(run))
+    yield from project.frozen_files(run)
+    for folder in (run.code, run.tokenizer, run.scores):
+        yield from (path for path in listing.matches(folder, "**") if path.suffix != ".pyc" and not path.is_dir())

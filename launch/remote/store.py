@@ -1,0 +1,138 @@
+"""Lists, commits, verifies and prunes the checkpoints under a URL.
+
+Each has a folder that is named after its manifest, so an object is only ever written again with the same bytes. The
+manifest is written last and deleted first: a folder without one is an unfinished upload.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import xxhash
+
+from keepstep.checkpoint import manifest, reader
+from keepstep.checkpoint.manifest import Manifest
+from keepstep.checkpoint.reader import Reader
+from keepstep.checkpoint.shared import Stored
+from keepstep.errors import CorruptCheckpointError
+from launch.remote.bucket import Bucket
+
+RECORDS = "records.tar.gz"
+FOLDER = re.compile(r"step-(?P<step>\d+)-(?P<run>[0-9a-f]{8})-[0-9a-f]{8}")
+_ASIDE = "aside.json"  # the manifest of a milestone that the run has gone back on
+_READ_AHEAD = 2**25
+_OUR_FILES = re.compile(rf"rank-\d+\.safetensors|{re.escape(RECORDS)}")
+
+
+def folder_of(listing: Manifest) -> Path:
+    digest = xxhash.xxh3_64_hexdigest(listing.text().encode())
+    return Path("checkpoints", f"step-{listing.step:08d}-{_tag(listing.run)}-{digest[:8]}")
+
+
+def _tag(run: str) -> str:
+    return xxhash.xxh3_64_hexdigest(run.encode())[:8]
+
+
+class Store:
+    """One run's checkpoints. Paths are relative to the URL."""
+
+    def __init__(self, bucket: Bucket, run: str) -> None:
+        self.bucket, self.run = bucket, run
+        self._manifests: dict[Path, Manifest] = {}  # that have been read
+
+    def scan(self) -> list[Stored]:
+        """The committed ones, oldest first."""
+        found = []
+        for folder, step in self._folders():
+            try:
+                found.append(Stored(folder, step, self._manifest(folder)))
+            except FileNotFoundError:  # it is unfinished
+                pass
+            except CorruptCheckpointError as error:
+                found.append(Stored(folder, step, None, str(error)))
+        return sorted(found, key=lambda s: (s.manifest.key, s.manifest.lasting) if s.manifest else ((0, s.step), False))
+
+    def has(self, folder: Path) -> bool:
+        return self.bucket.entry(f"{folder}/{manifest.NAME}") is not None
+
+    def lacking(self, listing: Manifest) -> list[manifest.File]:
+        """The files that are absent, or have the wrong size."""
+        sizes = self.bucket.sizes(str(folder_of(listing)))
+        return [file for file in listing.files if sizes.get(file.name) != file.bytes]
+
+    def commit(self, listing: Manifest) -> None:
+        self.bucket.write(f"{folder_of(listing)}/{manifest.NAME}", listing.text().encode())
+
+    def wrong_sizes(self, listing: Manifest) -> list[str]:
+        folder = f"{self.bucket.url}/{folder_of(listing)}"
+        return [f"{folder}/{file.name}: it is missing, or has the wrong size" for file in self.lacking(listing)]
+
+    def verify(self, listing: Manifest) -> list[str]:
+        """Reads every byte, with no copy on disk. Returns what would stop it loading."""
+        folder = folder_of(listing)
+        readers = [
+            Reader(file, [_ObjectCopy(self.bucket, f"{folder}/{file.name}", file.bytes)]) for file in listing.files
+        ]
+        return self.wrong_sizes(listing) or reader.verify_files(f"{self.bucket.url}/{folder}", listing, readers)
+
+    def withdraw(self, listing: Manifest) -> None:
+        """Takes a checkpoint out of the run. One that was to be kept is only set aside. `clear` deletes the others."""
+        folder = folder_of(listing)
+        if listing.lasting:
+            self.bucket.write(f"{folder}/{_ASIDE}", listing.text().encode())
+        self.bucket.delete(f"{folder}/{manifest.NAME}")
+        self._manifests.pop(folder, None)
+
+    def clear(self, committed: Collection[Path]) -> None:
+        """Deletes what has no manifest. Call it only while no upload is under way."""
+        for folder, _ in self._folders():
+            names = {} if folder in committed else self.bucket.sizes(str(folder))
+            if folder not in committed and not names.keys() & {manifest.NAME, _ASIDE}:
+                for name in filter(_OUR_FILES.fullmatch, names):
+                    self.bucket.delete(f"{folder}/{name}")
+                self.bucket.delete_empty_folder(str(folder))
+        self.bucket.abort_uploads(self._is_ours)
+
+    def _is_ours(self, name: str) -> bool:
+        parts = name.split("/")
+        match = FOLDER.fullmatch(parts[1]) if len(parts) == 3 and parts[0] == "checkpoints" else None
+        return bool(match and match["run"] == _tag(self.run) and _OUR_FILES.fullmatch(parts[2]))
+
+    def _folders(self) -> Iterator[tuple[Path, int]]:
+        for name in self.bucket.sizes("checkpoints"):
+            if (match := FOLDER.fullmatch(name)) and match["run"] == _tag(self.run):
+                yield Path("checkpoints", name), int(match["step"])
+
+    def _manifest(self, folder: Path) -> Manifest:
+        if folder not in self._manifests:
+            where = f"{self.bucket.url}/{folder}/{manifest.NAME}"
+            listing = manifest.parse(self.bucket.read(f"{folder}/{manifest.NAME}"), where)
+            if folder_of(listing) != folder:
+                raise CorruptCheckpointError(f"{where}: it is another checkpoint's")
+            self._manifests[folder] = listing
+        return self._manifests[folder]
+
+
+class _ObjectCopy:
+    """A `copies.Copy` for reading in order."""
+
+    tier = "shared"  # so that an outage is raised, and not taken for damage
+
+    def __init__(self, bucket: Bucket, name: str, size: int) -> None:
+        self._bucket, self._name, self._size = bucket, name, size
+        self._start, self._buffer = 0, b""  # most chunks are too small for a request each
+
+    def __str__(self) -> str:
+        return f"{self._bucket.url}/{self._name}"
+
+    def size(self) -> int:
+        return self._size
+
+    def read(self, start: int, count: int) -> bytearray:
+        if not self._start <= start <= self._start + len(self._buffer) - count:
+            end = min(self._size, start + max(count, _READ_AHEAD))
+            self._start, self._buffer = start, self._bucket.read(self._name, start, end)
+        return bytearray(self._buffer[start - self._start : start - self._start + count])
+
+    def close(self) -> None:
+        self._buffer = b""

@@ -1,0 +1,113 @@
+"""Makes the remote tier follow the shared one. What is due comes from comparing the two, so any leader can go on."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from keepstep.checkpoint import manifest, shared
+from keepstep.checkpoint.copies import PathCopy
+from keepstep.checkpoint.manifest import File, Manifest
+from keepstep.checkpoint.reader import Reader
+from keepstep.errors import CorruptCheckpointError, RunError
+from keepstep.utils.units import Every, show_size
+from launch.records import checkpoints
+from launch.remote import owner, records
+from launch.remote.bucket import Bucket
+from launch.remote.store import Store, folder_of
+from trainer.config import Config
+from trainer.folder import RunFolder
+
+History = Sequence[tuple[Path, Manifest]]  # oldest first
+
+
+class TakenOver(RunError):
+    """Another copy of the run writes there now."""
+
+
+def due(local: History, remote: History, every: Every, seconds_since: float, wants_newest: bool) -> History:
+    """The shared checkpoints to upload, newest first. `seconds_since` counts from the last upload's start. Pure."""
+    if not local:
+        return []
+    newest, uploaded = local[-1][1], {folder_of(listing) for _, listing in remote}
+    if every.steps:
+        wants_newest |= newest.step // every.steps > (remote[-1][1].step if remote else 0) // every.steps
+    elif every.seconds:
+        wants_newest |= seconds_since >= every.seconds
+    wanted = {newest.best.get("step"), newest.step if wants_newest or every.auto else None}
+    chosen = [(path, listing) for path, listing in local if listing.lasting or listing.step in wanted]
+    return [(path, listing) for path, listing in reversed(chosen) if folder_of(listing) not in uploaded]
+
+
+def send_file(bucket: Bucket, file: File, source: Path, name: str, on_progress: Callable[[], object]) -> None:
+    """Checks its hashes first, so that a damaged checkpoint never takes the place of a good one."""
+    for _ in Reader(file, [PathCopy("shared", source)]).blocks():
+        on_progress()
+    bucket.upload(source, name, on_progress)
+
+
+class Uploader:
+    def __init__(self, run: RunFolder, config: Config) -> None:
+        self._run, self._config = run, config
+        self.store = Store(Bucket(str(config.checkpoint.remote.url)), run.id)
+
+    def remote(self) -> History:
+        return shared.current(checkpoints.usable(self.store.scan(), self._run, self._config))
+
+    def due(self, every: Every, seconds_since: float, wants_newest: bool) -> History:
+        remote = self.remote()
+        has_gone_back = remote[-1:] != shared.current(self.store.scan())[-1:]
+        return due(
+            checkpoints.kept(self._run, self._config), remote, every, seconds_since, wants_newest or has_gone_back
+        )
+
+    def require_ownership(self) -> None:
+        found = owner.read(self.store.bucket)
+        if not found:
+            owner.write(self.store.bucket, self._run)
+        elif found != owner.Owner.of(self._run):
+            raise TakenOver(f"{self.store.bucket.url} has been taken over by the run in {found.folder}")
+
+    def upload(self, path: Path, listing: Manifest, send: Callable[[list[File]], None]) -> None:
+        """`send` uploads the files that are not there yet. Raises CorruptCheckpointError for a bad source."""
+        send(self.store.lacking(listing))
+        if manifest.read(path) != listing:
+            raise CorruptCheckpointError(f"{path} was saved again during its upload")
+        if self.store.lacking(listing):
+            raise OSError(f"the nodes' files are not in {self.store.bucket.url} as the leader sees it")
+        records.upload(self._run, self.store.bucket, folder_of(listing))
+        self.require_ownership()
+        self.store.commit(listing)
+
+    def prune(self, doubted_after: int | None = None) -> None:
+        self.require_ownership()
+        stored, history = self.store.scan(), self.remote()
+        kept = shared.to_keep(history, self._config.checkpoint.remote.keep, doubted_after)
+        for entry in stored:
+            if entry.manifest and entry.path not in kept:
+                self.store.withdraw(entry.manifest)
+        self.store.clear(kept)
+
+    def renew_records(self) -> None:
+        """Those of the newest checkpoint, so that they have the run's end."""
+        self.require_ownership()
+        for folder, _ in self.remote()[-1:]:
+            records.upload(self._run, self.store.bucket, folder)
+
+
+def catch_up(run: RunFolder, config: Config) -> None:
+    """Uploads, from this machine, what the remote tier lacks of a finished run."""
+    uploader = Uploader(run, config)
+    bucket = uploader.store.bucket
+
+    def send(path: Path, listing: Manifest, files: list[File]) -> None:
+        for file in files:
+            send_file(bucket, file, path / file.name, f"{folder_of(listing)}/{file.name}", lambda: None)
+
+    if missing := uploader.due(Every(), 0, wants_newest=True):
+        run.make()
+        owner.write(bucket, run)
+        for path, listing in missing:
+            print(f"Uploading step {listing.step} ({show_size(listing.bytes)}) to {bucket.url} ...", file=sys.stderr)
+            uploader.upload(path, listing, partial(send, path, listing))
+        uploader.prune()

@@ -1,0 +1,69 @@
+"""A Kubernetes Job, from inside one of its pods."""
+
+import logging
+import os
+from collections.abc import Collection, Sequence
+from typing import Self
+
+from launch.schedulers.base import Allocation, JobStatus, NextJob
+from launch.schedulers.kubernetes import manifest
+from launch.schedulers.kubernetes.client import ApiError
+from launch.schedulers.kubernetes.own_job import OwnJob
+from launch.schedulers.kubernetes.pod import Pod
+from trainer.config import Config
+from trainer.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_WITHOUT_ROLE = (
+    "The run still recovers, but a lost node's pod is replaced only when Kubernetes evicts it, a pod on an excluded "
+    f"node idles, and the Job fails after {manifest.FAILURES_PER_POD} failures or evictions for each pod"
+)
+
+
+class KubernetesAllocation(Allocation):
+    kind = "kubernetes"
+    replaces_nodes = True
+
+    def __init__(self) -> None:
+        env = os.environ
+        self._job = OwnJob(env["KEEPSTEP_POD_NAMESPACE"], env["KEEPSTEP_POD_JOB"])
+        self.id = self._job.name
+        self.node_name = env["KEEPSTEP_POD_NODE"]
+        self.node_index = int(env.get("JOB_COMPLETION_INDEX", 0))
+        self.address = env["KEEPSTEP_POD_IP"]
+        self.cores = int(env.get(manifest.CORES_VARIABLE, 0)) or None
+        self.grace_seconds = float(env[manifest.GRACE_VARIABLE])
+
+    @classmethod
+    def detect(cls) -> Self | None:
+        return cls() if "KEEPSTEP_POD" in os.environ else None
+
+    def supervise(self, run: RunFolder, job: int) -> int:
+        return Pod(run, job, self._job, os.environ["KEEPSTEP_POD"], str(self.node_name)).main()
+
+    def take_charge(self) -> str | None:
+        try:
+            self._job.status()
+            self._job.members()
+            self._job.lift_backoff_limit()
+        except ApiError as error:
+            return f"The pods cannot use their Role ({error}). {_WITHOUT_ROLE}."
+        return None
+
+    def status(self, tries: int = 1) -> JobStatus | None:
+        try:
+            return self._job.status()
+        except ApiError as error:
+            log.info("The Job cannot be read: %s", error)
+            return JobStatus() if error.status else None
+
+    def replace(self, nodes: Collection[str]) -> None:
+        try:
+            self._job.release(nodes)
+        except ApiError as error:
+            log.warning("The pods on %s are left for Kubernetes to evict: %s", ", ".join(nodes), error)
+
+    def hand_on(self, run: RunFolder, config: Config, job: int, avoid: Sequence[str]) -> NextJob:
+        needed = config.launcher.min_nodes or config.launcher.nodes
+        return NextJob(f"Waiting until {needed} of the Job's pods can train.")  # `Pod` starts the next round

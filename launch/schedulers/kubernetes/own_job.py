@@ -1,0 +1,65 @@
+"""The calls that a pod makes on its own Job. examples/kubernetes/role.yaml grants exactly these."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+from keepstep.run.files import JsonDict
+from launch.schedulers.base import JobStatus
+from launch.schedulers.kubernetes.client import Client
+from launch.schedulers.kubernetes.manifest import JOB_LABEL
+
+_NO_LIMIT = 2**31 - 1
+_MEMBER_LABELS = ("batch.kubernetes.io/controller-uid", "controller-uid", "batch.kubernetes.io/job-name", "job-name")
+_TRACKING = "batch.kubernetes.io/job-tracking"
+
+
+class OwnJob:
+    """Each method raises ApiError if the pods have no Role."""
+
+    def __init__(self, namespace: str, name: str) -> None:
+        self._namespace, self.name = namespace, name
+
+    @cached_property
+    def _api(self) -> Client:
+        return Client(self._namespace)
+
+    def status(self) -> JobStatus:
+        job = self._api.get("jobs", self.name)
+        if not job or "deletionTimestamp" in job["metadata"]:
+            return JobStatus(cancelled=True)
+        return JobStatus(suspended=bool(job["spec"].get("suspend")))
+
+    def lift_backoff_limit(self) -> None:
+        """Each eviction counts as a pod's failure, and a long run has many."""
+        self._api.patch("jobs", self.name, {"spec": {"backoffLimit": _NO_LIMIT}})
+
+    def fail(self) -> None:
+        """The Job then fails with the next pod that does. A podFailurePolicy would keep it from replacing lost pods."""
+        self._api.patch("jobs", self.name, {"spec": {"backoffLimit": 0}})
+
+    def members(self) -> dict[str, str | None]:
+        """The node of each of the Job's pods that is starting or running. None while it has not been placed."""
+        return {pod["metadata"]["name"]: pod["spec"].get("nodeName") for pod in self._members()}
+
+    def release(self, nodes: Collection[str]) -> None:
+        """Takes the pods on these nodes out of the Job, which then makes others at once, and counts no failure.
+
+        While such a pod exists, the anti-affinity keeps the others off its node. It is deleted with the Job.
+        """
+        for pod in self._members():
+            if pod["spec"].get("nodeName") in nodes:
+                metadata = pod["metadata"]
+                change = {
+                    "labels": dict.fromkeys(_MEMBER_LABELS),
+                    "finalizers": [name for name in metadata.get("finalizers", []) if name != _TRACKING],
+                    "ownerReferences": [
+                        owner | {"controller": False, "blockOwnerDeletion": False}
+                        for owner in metadata.get("ownerReferences", [])
+                    ],
+                }
+                self._api.patch("pods", metadata["name"], {"metadata": change})
+
+    def _members(self) -> list[JsonDict]:
+        pods = self._api.find("pods", labelSelector=f"{JOB_LABEL}={self.name},{_MEMBER_LABELS[0]}")
+        live = (pod for pod in pods if pod["status"]["phase"] in ("Pending", "Running"))
+        return [pod for pod in live if "deletionTimestamp" not in pod["metadata"]]

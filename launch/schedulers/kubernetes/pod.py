@@ -1,0 +1,172 @@
+"""The first process of a pod. It starts an agent for each round of the job, and picks the pod's exit code.
+
+A *round* is one rendezvous and the attempts that follow it. Where a SLURM job would hand the run on to another, the
+pods stay, and meet again in the next round. A new pod joins the round that is training, or else that next one.
+"""
+
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import psutil
+
+from keepstep.run import files, storage
+from keepstep.utils import clock
+from launch import processes
+from launch.records import claims, exclusions, jobs, state
+from launch.records.claims import Claim
+from launch.schedulers.kubernetes.client import ApiError
+from launch.schedulers.kubernetes.own_job import OwnJob
+from trainer.folder import RunFolder
+
+T = TypeVar("T")
+
+# A pod that exits with 0 completes the Job. Any other is replaced, unless the Job has been made to fail.
+_LEFT, _FAILED, _USER_ERROR = 128 + signal.SIGTERM, 1, 2
+_PAUSE_SECONDS = 0.5
+_ASIDE_SECONDS = 2  # between two looks at the other pods
+_FROZEN_TIMEOUTS = 2  # in node timeouts. By then the other nodes have given up an agent that a signal has stopped.
+
+
+class Pod:
+    def __init__(self, run: RunFolder, job: int, own_job: OwnJob, name: str, node: str) -> None:
+        self._run, self._job, self._own_job, self._name, self._node = run, job, own_job, name, node
+        self._waiter = storage.Waiter()
+        self._config = self._waiter.retry("reading the config", run.config, storage.MISTAKES)
+        self._agent: subprocess.Popen[bytes] | None = None
+        self._terminated_at: float | None = None
+
+    def main(self) -> int:
+        for number in processes.STOP_SIGNALS:
+            signal.signal(number, self._pass_on)
+        while (code := self._exit_code()) is None:
+            if self._agent and self._is_released():
+                return self._stand_aside()
+            if self._is_excluded():
+                if self._release():
+                    return self._stand_aside()
+                if not self._live_claim():  # the run needs this pod's index, and may get it on another node
+                    return _LEFT
+                time.sleep(_ASIDE_SECONDS)
+            elif self._run_agent() == _USER_ERROR:
+                return _USER_ERROR
+            time.sleep(_PAUSE_SECONDS)
+        return code
+
+    def _pass_on(self, number: int, _: object) -> None:
+        if number == signal.SIGTERM and self._terminated_at is None:
+            self._terminated_at = clock.now()
+        if self._agent:
+            self._agent.send_signal(number)
+
+    def _exit_code(self) -> int | None:
+        """None while the pod has work to do."""
+        end = self._end()
+        if end in ("finished", "stopped"):
+            return 0
+        if end:
+            print(self._read(partial(files.read_json, self._run.state)).get("cause") or "A newer job has the run.")
+            with suppress(ApiError):  # the leader has said what follows without the Role
+                self._own_job.fail()
+            return _FAILED
+        if self._terminated_at is not None:
+            return _LEFT
+        if self._is_stop_requested() and not self._live_claim():
+            if not self._end():
+                cause = "Stopped: `keepstep stop` was called."
+                self._read(partial(state.amend, self._run, job=self._job, state="stopped", cause=cause))
+            return self._exit_code()
+        return None
+
+    def _run_agent(self) -> int | None:
+        """Returns its exit code, or None if it is too early to start one."""
+        live = self._live_claim()
+        if (live and self._node in live.known.roster) or self._end():  # its last agent has yet to be missed
+            return None
+        round_, term = (live.round, live.term) if live else (self._next_round(), 1)
+        arguments = "--job", str(self._job), "--job-id", round_, "--term", str(term)
+        self._agent = agent = processes.spawn(self._run, "agent", str(self._run.path), *arguments, env={})
+        last_running = clock.now()
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return agent.wait(_PAUSE_SECONDS)
+            if psutil.Process(agent.pid).status() != psutil.STATUS_STOPPED:
+                last_running = clock.now()
+            is_frozen = clock.since(last_running) > _FROZEN_TIMEOUTS * self._config.node_timeout
+            if is_frozen or (self._must_leave() and self._last_claim().round != round_):
+                agent.kill()
+
+    def _must_leave(self) -> bool:
+        """An agent that is still at its rendezvous has nothing to save, and may wait there for ever."""
+        if self._terminated_at is not None:
+            return clock.since(self._terminated_at) > 2 * _PAUSE_SECONDS  # by then it has told its leader
+        with suppress(OSError):  # it is tried again
+            return storage.within(1, partial(storage.exists, jobs.file(self._run, self._job, "stop")))
+        return False
+
+    def _live_claim(self) -> Claim | None:
+        """The last claim of the round that is training, if one is. After a silence this takes some node timeouts."""
+        claim = self._last_claim()
+        if claim.action != "restart":
+            return None
+        is_live = state.is_kept_up(self._run, self._config.node_timeout, self._read)
+        claim = self._last_claim()
+        return claim if is_live and claim.action == "restart" else None
+
+    def _next_round(self) -> str:
+        return str(int(self._last_claim().round or 0) + 1)
+
+    def _last_claim(self) -> Claim:
+        claim = self._read(lambda: next(claims.newest_first(self._run), Claim()))
+        return claim if claim.job == self._job else Claim()
+
+    def _stand_aside(self) -> int:
+        """Keeps the Job's other pods off this node, until each has one that is not excluded."""
+        print(f"{self._node} is out of this run. The Job starts a pod on another node.", flush=True)
+        wanted = self._config.launcher.nodes + self._config.launcher.spares
+        while self._terminated_at is None and not self._end() and self._is_excluded():
+            time.sleep(_ASIDE_SECONDS)
+            with suppress(ApiError):  # it is tried again
+                placed = set(filter(None, self._own_job.members().values()))
+                if len(placed - self._excluded()) >= wanted:
+                    break
+        return _LEFT
+
+    def _release(self) -> bool:
+        try:
+            self._own_job.release([self._node])
+        except ApiError as error:
+            if not self._agent:
+                print(f"{self._node} is excluded, and this pod cannot make way for another: {error}", flush=True)
+            return False
+        return True
+
+    def _is_released(self) -> bool:
+        """A leader releases the pod of a node that it has lost, and that may yet come back."""
+        try:
+            return self._name not in self._own_job.members()
+        except ApiError:
+            return False
+
+    def _is_excluded(self) -> bool:
+        return self._node in self._excluded()
+
+    def _excluded(self) -> set[str]:
+        return set(exclusions.of_run(self._run, self._config))
+
+    def _is_stop_requested(self) -> bool:
+        return self._read(partial(storage.exists, jobs.file(self._run, self._job, "stop")))
+
+    def _end(self) -> str | None:
+        """How this job has ended, if it has. One that a newer job has replaced counts as failed."""
+        last = self._read(partial(files.read_json, self._run.state))
+        if last.get("job") == self._job and last["state"] in jobs.ENDED:
+            return str(last["state"])
+        return None if self._read(partial(jobs.numbers, self._run))[-1:] == [self._job] else "failed"
+
+    def _read(self, operation: Callable[[], T]) -> T:
+        return self._waiter.retry(f"reading {self._run.path}", partial(self._run.while_mounted, operation), final=())
