@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import boto3
-import psutil
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -36,7 +35,6 @@ class S3Server:
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "AWS_MAX_ATTEMPTS": "1",
         }
         keys = {"aws_access_key_id": "tester", "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
         once = Config(retries={"total_max_attempts": 1})
@@ -54,15 +52,6 @@ class S3Server:
     def stop(self):
         self._process.kill()
         self._process.wait()
-
-    @contextmanager
-    def frozen(self):
-        process = psutil.Process(self._process.pid)
-        process.suspend()
-        try:
-            yield
-        finally:
-            process.resume()
 
     def new_url(self):
         return f"s3://bucket/{uuid.uuid4().hex}/run"

@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ _MOST_PARTS = 10_000  # S3's limit for one object
 _STREAMS = 8  # for each file. So a transfer holds 128 MiB, up to files of 156 GiB.
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _WITHOUT_FOLDERS = (*_EXTRAS, "abfs", "az", "oci", "oss")  # on these, making a folder may make a bucket
+_OPENED: list[object] = []  # a forked child that collected one as garbage would close its parent's connections
 
 
 class BucketError(StorageUnavailable):
@@ -47,6 +49,7 @@ class Bucket:
             raise UserError(f"{self._scheme}:// needs another package: {remedy}") from None
         except Exception as error:  # an unknown scheme, or a file system that connects at once
             raise UserError(f"{url} cannot be opened: {error}") from None
+        _OPENED.append(self._files)
         self._root = str(root).rstrip("/")
         self._is_s3 = _EXTRAS.get(self._scheme) == "s3"
 
@@ -91,11 +94,28 @@ class Bucket:
     def upload(self, path: Path, name: str, on_progress: Callable[[], object] = lambda: None) -> None:
         from fsspec.callbacks import Callback
 
-        part = max(_PART_BYTES, -(-path.stat().st_size // _MOST_PARTS))
-        options = {"chunksize": part, "max_concurrency": _STREAMS} if self._is_s3 else {}
-        callback = Callback(hooks={"progress": lambda *_, **__: on_progress()})
         with self._writing(name):
-            self._files.put_file(str(path), self._path(name), callback=callback, **options)
+            if self._is_s3 and path.stat().st_size > _PART_BYTES:
+                self._upload_in_parts(path, name, on_progress)
+            else:
+                callback = Callback(hooks={"progress": lambda *_, **__: on_progress()})
+                self._files.put_file(str(path), self._path(name), callback=callback)
+
+    def _upload_in_parts(self, path: Path, name: str, on_progress: Callable[[], object]) -> None:
+        """Keeps all streams busy, where s3fs waits for each batch of parts. `abort_uploads` clears up a failure."""
+        bucket, _, key = self._path(name).partition("/")
+        size, call = path.stat().st_size, partial(self._files.call_s3, Bucket=bucket, Key=key)
+        part_bytes, upload = max(_PART_BYTES, -(-size // _MOST_PARTS)), call("create_multipart_upload")["UploadId"]
+        parts: list[dict[str, Any]] = [{"PartNumber": number + 1} for number in range(-(-size // part_bytes))]
+        with path.open("rb") as file:
+
+            def send(part: dict[str, Any]) -> None:
+                data = os.pread(file.fileno(), part_bytes, (part["PartNumber"] - 1) * part_bytes)
+                part["ETag"] = call("upload_part", UploadId=upload, Body=data, **part)["ETag"]
+                on_progress()
+
+            threads.for_each(send, parts, _STREAMS)
+        call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
 
     def download(self, name: str, size: int, path: Path) -> None:
         """Fetches parts in parallel. Errors of the local disk stay what they are."""

@@ -54,30 +54,32 @@ from tests.kube.state import (
 def start_control_plane(port: int, client: str, peer: str, toleration: int) -> None:
     # One key serves for TLS, for signing tokens, and to keep other users out of etcd.
     # The nodes have no ExternalIP, so the API server never dials a kubelet. Port 0 means no listener.
-    tls = " ".join(
-        f"--{p}cert-file=cert.pem --{p}key-file=key.pem --{p}trusted-ca-file=cert.pem --{p}client-cert-auth"
-        for p in ("", "peer-")
-    )
+    tls = "--{0}cert-file=cert.pem --{0}key-file=key.pem --{0}trusted-ca-file=cert.pem --{0}client-cert-auth"
     common = "--kubeconfig=kubeconfig --bind-address=127.0.0.1 --secure-port=0 --leader-elect=false"
-    for name, flags in zip(
-        CONTROL_PLANE,
-        [
-            f"""--data-dir=etcd {tls} --listen-client-urls={client} --advertise-client-urls={client}
-        --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}""",
-            f"""--secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none
-        --service-cluster-ip-range=127.0.2.0/24 --kubelet-preferred-address-types=ExternalIP
-        --tls-cert-file=cert.pem --tls-private-key-file=key.pem --authorization-mode=RBAC --token-auth-file=tokens.csv
-        --etcd-servers={client} --etcd-cafile=cert.pem --etcd-certfile=cert.pem --etcd-keyfile=key.pem
-        --service-account-issuer=https://127.0.0.1:{port} --service-account-key-file=cert.pem
-        --service-account-signing-key-file=key.pem --default-not-ready-toleration-seconds={toleration}
-        --default-unreachable-toleration-seconds={toleration}""",
-            f"""{common} --root-ca-file=cert.pem --service-account-private-key-file=key.pem --flex-volume-plugin-dir=plugins
-        --node-monitor-period=1s --node-monitor-grace-period={setting("timeout")}s""",
-            common,
-        ],
-        strict=True,
-    ):
-        daemon(name, [name, *flags.split()])
+    flags = {
+        "etcd": f"""
+            --data-dir=etcd {tls.format("")} {tls.format("peer-")}
+            --listen-client-urls={client} --advertise-client-urls={client}
+            --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}""",
+        "kube-apiserver": f"""
+            --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1
+            --endpoint-reconciler-type=none --service-cluster-ip-range=127.0.2.0/24
+            --kubelet-preferred-address-types=ExternalIP
+            --tls-cert-file=cert.pem --tls-private-key-file=key.pem
+            --authorization-mode=RBAC --token-auth-file=tokens.csv
+            --etcd-servers={client} --etcd-cafile=cert.pem --etcd-certfile=cert.pem --etcd-keyfile=key.pem
+            --service-account-issuer=https://127.0.0.1:{port}
+            --service-account-key-file=cert.pem --service-account-signing-key-file=key.pem
+            --default-not-ready-toleration-seconds={toleration}
+            --default-unreachable-toleration-seconds={toleration}""",
+        "kube-controller-manager": f"""
+            {common} --root-ca-file=cert.pem --service-account-private-key-file=key.pem
+            --flex-volume-plugin-dir=plugins
+            --node-monitor-period=1s --node-monitor-grace-period={setting("timeout")}s""",
+        "kube-scheduler": common,
+    }
+    for name in CONTROL_PLANE:
+        daemon(name, [name, *flags[name].split()])
         if name == "kube-apiserver":
             wait_for(name, lambda: api("GET", "namespaces/default"), CONTROL_PLANE[:2])
     wait_for("the controllers", lambda: api("GET", "namespaces/default/serviceaccounts/default"), CONTROL_PLANE)

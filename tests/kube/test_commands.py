@@ -71,7 +71,8 @@ def test_check_tests_each_pods_node(new_job):
 
 @pytest.mark.slow
 def test_the_drill_passes(new_job):
-    assert "The weights match, bit for bit" in keepstep("drill", *new_job("launcher.nodes=2", "launcher.spares=1").args)
+    run = new_job("launcher.nodes=2", "launcher.spares=1", "recovery.hang_timeout=auto")
+    assert "The weights match, bit for bit" in keepstep("drill", *run.args)
 
 
 @pytest.mark.slow

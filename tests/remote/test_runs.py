@@ -42,6 +42,11 @@ def stop_halfway(role):
 """
 
 
+@pytest.fixture
+def fail_fast(monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # the client's own retries take seconds
+
+
 def test_a_run_goes_on_from_nothing_with_the_same_bits(s3, new_run, undisturbed, tmp_path, monkeypatch, capsys):
     url, data = s3.new_url(), s3.new_url()
     s3.write(f"{data}/text.txt", TEXT.read_bytes())
@@ -96,7 +101,9 @@ def test_a_run_goes_on_from_nothing_with_the_same_bits(s3, new_run, undisturbed,
     assert "step 6" in keepstep("status", tmp_path / "branch")
 
 
-def test_training_goes_on_while_the_bucket_is_away_and_a_kill_in_mid_upload_leaves_nothing(s3, new_run, undisturbed):
+def test_training_goes_on_while_the_bucket_is_away_and_a_kill_in_mid_upload_leaves_nothing(
+    s3, new_run, undisturbed, fail_fast
+):
     url = s3.new_url()
     tiers = f"checkpoint.remote.url={url}", "checkpoint.shared.every=5", "checkpoint.shared.keep_every=10"
     run = new_run(*THREE_NODES, "launcher.spares=1", *tiers, "checkpoint.shared.keep=1", "checkpoint.remote.keep=1")
@@ -123,7 +130,7 @@ def test_training_goes_on_while_the_bucket_is_away_and_a_kill_in_mid_upload_leav
     assert len({key.split("/")[1] for key in s3.keys(url) if key.startswith("checkpoints/")}) == 3
 
 
-def test_a_bucket_that_never_answers_delays_only_the_end_and_resume_makes_up_for_it(s3, new_run):
+def test_a_bucket_that_stays_away_delays_only_the_end_and_resume_makes_up_for_it(s3, new_run, fail_fast):
     url = s3.new_url()
     run = new_run(f"checkpoint.remote.url={url}", "checkpoint.remote.every=never", "train.steps=4")
     run.plant(saboteurs.constant("launch.leader.uploads", "PATIENCE_SECONDS", 1))
@@ -138,7 +145,7 @@ def test_a_bucket_that_never_answers_delays_only_the_end_and_resume_makes_up_for
 
 
 @pytest.mark.parametrize("mistake", ["key", "no credentials", "bucket", "endpoint", "taken"])
-def test_a_bucket_that_cannot_be_used_is_refused_at_launch(s3, tmp_path, monkeypatch, capsys, mistake):
+def test_a_bucket_that_cannot_be_used_is_refused_at_launch(s3, tmp_path, monkeypatch, fail_fast, mistake):
     url = s3.new_url()
     if mistake == "key":
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")

@@ -29,7 +29,7 @@ def pod_of(path="/runs/a", state=None, excluded=(), **launcher):
 def test_a_dry_run_prints_one_indexed_job_and_needs_no_cluster(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
     job = "launcher=kubernetes", "launcher.image=a/b:1", "launcher.nodes=2", "launcher.spares=1", "launcher.queue=q"
-    args = ["run", *SMALL, *job, "launcher.gpus_per_node=2", "launcher.time=1h", f"run.dir={tmp_path}/Ünï_code"]
+    args = ["run", *SMALL, *job, "launcher.gpus_per_node=2", "launcher.time=1h", f"run.dir='{tmp_path}/Ünï_code'"]
     assert cli.dispatch([*args, "launcher.dry_run=true"]) == 0
     printed = capsys.readouterr()
     body = yaml.safe_load(printed.out)
