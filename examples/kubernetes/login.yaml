@@ -36,5 +36,7 @@ spec:
       workingDir: /shared
       env:
         - {name: HOME, value: /shared/home} # so that the caches and the list of exclusions are on the volume
+      envFrom:
+        - secretRef: {name: bucket-credentials, optional: true} # a launch tests the bucket
       volumeMounts:
         - {name: shared, mountPath: /shared}

@@ -9,7 +9,7 @@ kind: Role
 metadata:
   name: keepstep
 rules:
-  # get tells a deleted Job from a suspended one. patch lifts its backoff limit, and fails it after a bug.
+  # get tells a deleted Job from a suspended one. patch raises its backoff limit, and fails it after a bug.
   - {apiGroups: [batch], resources: [jobs], verbs: [get, patch]}
   # These take the pod of a lost or excluded node out of the Job, so that another starts at once.
   - {apiGroups: [""], resources: [pods], verbs: [list, patch]}

@@ -351,6 +351,8 @@ class Agent:
         reply: messages.Reply
         if isinstance(request, messages.CheckGpus):
             reply = self._gpus.check() if self._gpus else messages.GpuHealth(gpus=0, problems=[])
+        elif isinstance(request, messages.MeasureTier) and request.tier == "remote":
+            reply = messages.TierSpeed(checks.bucket(str(self._config.checkpoint.remote.url)))
         elif isinstance(request, messages.MeasureTier):
             reply = messages.TierSpeed(checks.tier(request.tier, self._run, self._tiers.scratch, self._node))
         else:

@@ -6,11 +6,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from keepstep.errors import UserError
 from keepstep.run.files import JsonDict
+from keepstep.run.storage import reason
 from launch.agent import memory
 from launch.agent.host import Node
 from launch.agent.scratch import Scratch
 from launch.gpu_health.node import NodeGpus
+from launch.remote import owner
 from trainer.config import Config
 from trainer.folder import RunFolder
 
@@ -35,6 +38,15 @@ def tier(name: str, run: RunFolder, scratch: Scratch, node: Node) -> JsonDict:
         return storage(run.checkpoints)
     problem = scratch.disk().problem
     return {"error": problem} if problem else storage(scratch.path)
+
+
+def bucket(url: str) -> JsonDict:
+    """Has an `error` unless this node can write there."""
+    try:
+        owner.require_access(url)
+    except (OSError, UserError) as error:
+        return {"error": reason(error)}
+    return {}
 
 
 def storage(folder: Path | None) -> JsonDict:

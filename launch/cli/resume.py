@@ -32,7 +32,6 @@ from trainer.folder import RunFolder
 EXAMPLES = [
     "runs/demo train.steps=400 launcher.nodes=2",
     "runs/demo --step 160 train.steps=400",
-    "runs/demo --update-code",
     "s3://bucket/demo run.dir=runs/demo",
 ]
 _ADAPTER_SHAPE_KEYS = (
@@ -53,10 +52,12 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--update-code", action="store_true", help=update)
     back = "Go on from the checkpoint of this step. Later milestones and final checkpoints are set aside."
     parser.add_argument("--step", type=int, action=Once, metavar="N", help=back)
+    parser.add_argument("--config-dir", metavar="FOLDER", help="a folder of your own options, as in launcher/NAME.yaml")
     args = parser.parse_intermixed_args(argv)
+    overrides = [*args.overrides, *([f"--config-dir={args.config_dir}"] if args.config_dir else [])]
     if is_url(args.run):
-        return _from_url(args.run, args.overrides, args.update_code, args.step)
-    return main(RunFolder.open(args.run), args.overrides, args.update_code, args.step)
+        return _from_url(args.run, overrides, args.update_code, args.step)
+    return main(RunFolder.open(args.run), overrides, args.update_code, args.step)
 
 
 def _from_url(url: str, overrides: list[str], update_code: bool, step: int | None) -> int:
@@ -64,9 +65,9 @@ def _from_url(url: str, overrides: list[str], update_code: bool, step: int | Non
     if not given.run.dir:
         raise UserError(f"Name a new folder for the run: keepstep resume {url} run.dir=FOLDER")
     remote, folder = RemoteRun(url), RunFolder(given.run.dir)
-    from_url.restored(remote, folder, step)
-    others = [text for text in overrides if key_of(text) != "run.dir"]
-    return main(folder, others, update_code, remote.step if step is None else step, remote.url)
+    if from_url.restored(remote, folder, step) and step is None:
+        step = remote.step
+    return main(folder, [text for text in overrides if key_of(text) != "run.dir"], update_code, step, remote.url)
 
 
 def main(

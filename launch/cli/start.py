@@ -56,6 +56,8 @@ def checked(launch: Launch) -> Launch:
     schedulers.get(config.launcher.kind).check(folder, config)
     if (url := config.checkpoint.remote.url) and not config.launcher.dry_run:
         launch = replace(launch, has_bucket=owner.check(url, folder, launch.takes_over))
+        if launch.has_bucket and folder.exists():
+            upload.Uploader(folder, folder.config().with_remote(url)).require_up_to_date()
     if config.script_name:  # its needs are unknown
         return replace(launch, config=config)
     if text := warning.of(config):

@@ -90,8 +90,8 @@ def members(args: list[str], sweeps_unasked: bool = True) -> list[tuple[Config, 
 
 def given_keys(args: list[str]) -> set[str]:
     """The dotted keys that a member's overrides set, by themselves or through the files that they choose."""
-    folders = [Path(arg.partition("=")[2]).absolute() for arg in args if arg.startswith("--config-dir=")]
-    keys, choices = set[str](), [f"hydra.searchpath=[{','.join(repr(f'file://{folder}') for folder in folders)}]"]
+    folders = _config_dirs(args)
+    keys, choices = set[str](), [_search_path(folders)]
     with _as_user_errors(), hydra.initialize_config_dir(str(_CONF), version_base="1.3"):
         for text in (arg for arg in args if not arg.startswith("-")):
             key, value = key_of(text), _parsed(text).value()
@@ -107,14 +107,15 @@ def given_keys(args: list[str]) -> set[str]:
 
 def amend(config: Config, overrides: list[str]) -> Config:
     """Applies overrides to a frozen config. Only the keys and groups that they name change."""
-    overrides = [_allow_new_key(text) for text in overrides]
+    folders = _config_dirs(overrides)
+    overrides = [_allow_new_key(text) for text in overrides if not text.startswith("--config-dir=")]
     with _as_user_errors(), hydra.initialize_config_dir(str(_CONF), version_base="1.3"):
         if swept := [text for text in overrides if _parsed(text).is_sweep_override()]:
             raise UserError(f"{swept[0]} is a sweep, and a run takes one value. Quote a text: \"KEY='a,b'\"")
         keys = [_parsed(text).key_or_group for text in overrides]
         if "recipe" in keys:
             raise UserError("A recipe starts a run, and cannot change one. Give the changes as KEY=VALUE.")
-        fresh = _plain(hydra.compose("config", overrides))
+        fresh = _plain(hydra.compose("config", [_search_path(folders), *overrides]))
     frozen = asdict(config)
     if any(key.removeprefix("train.") in _LENGTHS for key in keys):
         frozen["train"] |= dict.fromkeys(_LENGTHS)
@@ -127,6 +128,14 @@ def amend(config: Config, overrides: list[str]) -> Config:
         if leaf in new:
             old[leaf] = deepcopy(new[leaf])
     return schema.parse(Config, frozen | {"resolved": asdict(config.resolved)})
+
+
+def _config_dirs(args: list[str]) -> list[Path]:
+    return [Path(arg.partition("=")[2]).absolute() for arg in args if arg.startswith("--config-dir=")]
+
+
+def _search_path(folders: list[Path]) -> str:
+    return f"hydra.searchpath=[{','.join(repr(f'file://{folder}') for folder in folders)}]"
 
 
 def _plain(config: DictConfig) -> dict[str, Any]:

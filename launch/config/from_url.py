@@ -14,39 +14,36 @@ import xxhash
 from keepstep.checkpoint import shared
 from keepstep.errors import CorruptCheckpointError, UserError
 from keepstep.run import journal, storage
-from launch.records import checkpoints, claims, project
+from launch.records import project
 from launch.remote import download
 from launch.remote.download import RemoteRun
+from launch.schedulers.base import VOLUME_DEFAULTS
 from trainer.config import Config
 from trainer.folder import RunFolder
 
 
-def restored(remote: RemoteRun, run: RunFolder, step: int | None) -> None:
-    """For `resume`. A folder that already has this run is used as it is, unless it is behind."""
+def restored(remote: RemoteRun, run: RunFolder, step: int | None) -> bool:
+    """For `resume`. Returns False if the folder already has this run, and is used as it is."""
     if run.exists():
-        _require_up_to_date(remote, run)
-        return
-    config = download.restore(remote, run, step)
+        if run.id != remote.store.run:
+            raise UserError(f"run.dir={run.path} holds another run. Name a new folder.")
+        return False
+    config = _without_volume_defaults(download.restore(remote, run, step))
     if config.script_name:
         config = _with_project(run, config)
     journal.append(run.events, journal.event("restored", f"Restored the run from {remote.url}.", url=remote.url))
     run.freeze(config)
+    return True
 
 
-def _require_up_to_date(remote: RemoteRun, run: RunFolder) -> None:
-    if run.id != remote.store.run:
-        raise UserError(f"run.dir={run.path} holds another run. Name a new folder.")
-    config = run.config()
-    here = [listing.key for _, listing in checkpoints.kept(run, config)]
-    for newest in remote.history(run, config)[-1:]:
-        if newest.key > max(here, default=(0, 0)) and not _was_passed_over(run, newest.attempt):
-            raise UserError(f"{remote.url} has step {newest.step}, which {run.path} lacks. Name a new folder.")
+def _without_volume_defaults(config: Config) -> Config:
+    """A scheduler may have put these on the old cluster's volume. The launch chooses them again."""
 
+    def own(path: str | None) -> str | None:
+        return None if path and Path(path).parent.name == VOLUME_DEFAULTS else path
 
-def _was_passed_over(run: RunFolder, attempt: int) -> bool:
-    """Whether this folder was restored without that checkpoint, and has not trained since."""
-    kinds = [event["kind"] for event in journal.tail(run.events) if event["kind"] in ("restored", "job_started")]
-    return kinds[-1:] == ["restored"] and claims.latest_number(run) >= attempt
+    data = replace(config.data, cache_dir=own(config.data.cache_dir))
+    return replace(config, data=data, launcher=replace(config.launcher, exclusions=own(config.launcher.exclusions)))
 
 
 def _with_project(run: RunFolder, config: Config) -> Config:

@@ -57,7 +57,9 @@ def prepare(path: Path, config: Config) -> RunFolder:
     run, recovery = replace(config.run, dir=str(folder.path)), replace(config.recovery, on_event=[])
     if config.resolved.prompts:
         shutil.copytree(samples.tokenizer_folder(config), folder.tokenizer)
-    config = replace(config, checkpoint=replace(config.checkpoint, on_commit=[])).with_remote(None)
+    config = replace(config, checkpoint=replace(config.checkpoint, on_commit=[]))
+    if not config.resolved.check_only:
+        config = config.with_remote(None)
     config = replace(config, wandb=Wandb(), monitor=replace(config.monitor, prometheus_file=None))
     folder.freeze(replace(config, run=run, recovery=recovery, resolved=replace(config.resolved, exclusions=None)))
     return folder

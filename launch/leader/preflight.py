@@ -55,6 +55,11 @@ def full(run: RunFolder, config: Config, nodes: Nodes, names: Sequence[str], abs
         figure = f"{show_size(speed)}/s with its best partner" if speed else "it failed with each partner"
         findings.append(Finding(node, "all-reduce", passed, figure, speed))
     findings += _storage(config, nodes, names)
+    if url := config.checkpoint.remote.url:
+        replies = nodes.poll(names, messages.MeasureTier("remote"))
+        for node in names:
+            error = replies[node].figures.get("error") if node in replies else "no answer"
+            findings.append(Finding(node, "remote tier", not error, error or f"it can write to {url}"))
     files.replace(run.path / "check.json", json.dumps(findings))
 
 

@@ -1,10 +1,12 @@
 """The leader's part where the scheduler replaces single nodes by itself, as a Kubernetes Job does its pods."""
 
+import math
 import threading
+import time
 
 from keepstep.utils import threads, units
 from launch.leader.context import Context
-from launch.schedulers.base import Allocation
+from launch.schedulers.base import POLL_SECONDS, Allocation
 from launch.schedulers.deadline import grace_period
 
 _LOOK_SECONDS = 0.5
@@ -17,7 +19,8 @@ class Replacements:
         self._context, self._allocation = context, allocation
         self._closed, self._telling = threading.Event(), threading.Lock()
         self._told = 0  # of `context.lost`
-        self._has_warned_of_grace = False
+        self._charged_at = -math.inf
+        self._has_warned_of_rights = self._has_warned_of_grace = False
         threads.restarting(self._work)
 
     def close(self) -> None:
@@ -26,11 +29,18 @@ class Replacements:
             self._tell_of_losses()
 
     def _work(self) -> None:
-        if shortfall := self._allocation.take_charge():
-            self._context.record.event("warning", shortfall)
-        while not self._closed.wait(_LOOK_SECONDS):
+        while not self._closed.is_set():
             self._tell_of_losses()
+            self._take_charge()
             self._warn_of_short_grace()
+            self._closed.wait(_LOOK_SECONDS)
+
+    def _take_charge(self) -> None:
+        if time.monotonic() - self._charged_at > POLL_SECONDS:
+            self._charged_at = time.monotonic()
+            if (shortfall := self._allocation.take_charge()) and not self._has_warned_of_rights:
+                self._has_warned_of_rights = True
+                self._context.record.event("warning", shortfall)
 
     def _tell_of_losses(self) -> None:
         with self._telling:

@@ -20,7 +20,7 @@ from keepstep.utils import clock, threads, units
 from launch.leader.context import Context
 from launch.leader.nodes import NodeLost
 from launch.remote.store import folder_of
-from launch.remote.upload import TakenOver, Uploader
+from launch.remote.upload import Uploader
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Uploads:
         if self._uploader and self._settled == self._news():
             try:
                 storage.within(_RECORDS_SECONDS, self._uploader.renew_records)
-            except (OSError, UserError, TakenOver) as error:
+            except (OSError, UserError) as error:
                 log.warning("The records in %s lack the end of this job: %s", self._url, storage.reason(error))
 
     def close(self) -> None:
@@ -90,7 +90,7 @@ class Uploads:
                 self._failures, self._reported_at = 0, -math.inf
             except NodeLost:  # another takes its files
                 pass
-            except (TakenOver, UserError) as error:
+            except UserError as error:
                 self._problem = str(error).rstrip(".")
                 self._record.event("warning", f"This job uploads no more: {self._problem}.")
                 self._closed.set()

@@ -19,7 +19,7 @@ from launch.records import checkpoints, claims, jobs, state
 from launch.remote import owner, records
 from launch.remote.bucket import Bucket
 from launch.remote.store import FOLDER, Store, folder_of
-from trainer.config import Config
+from trainer.config import Config, Rewind
 from trainer.folder import RunFolder
 
 _FILES_AT_ONCE = 4
@@ -33,9 +33,10 @@ class RemoteRun:
         self.url = above if match else url.rstrip("/")
         self.step = int(match["step"]) if match else None
         bucket = Bucket(self.url)
-        if not (found := owner.read(bucket)):
+        if not (run_id := owner.run_id(bucket)):
             raise UserError(f"{url} holds no run. Give a run's checkpoint.remote.url.")
-        self.store = Store(bucket, found.id)
+        self.store = Store(bucket, run_id)
+        self._without_records: dict[Path, str] = {}  # and why. Older ones may have another config.
 
     @cached_property
     def stored(self) -> list[shared.Stored]:
@@ -51,7 +52,7 @@ class RemoteRun:
                 try:
                     records.download(self.store.bucket, entry.path, Path(draft))
                 except CorruptCheckpointError as error:
-                    print(f"Warning: {error}. Trying an earlier checkpoint's records.", file=sys.stderr)
+                    self._without_records[entry.path] = str(error)
                     continue
                 config = RunFolder(draft).config()
                 RunFolder(draft).config_file.unlink()
@@ -65,14 +66,20 @@ class RemoteRun:
 
     def history(self, run: RunFolder, config: Config) -> list[Manifest]:
         """The checkpoints that the run can go on from, oldest first."""
-        return [listing for _, listing in shared.current(checkpoints.usable(self.stored, run, config))]
+        line = shared.current(checkpoints.usable(self.stored, run, config))
+        return [listing for path, listing in line if path not in self._without_records]
+
+    def damaged(self) -> dict[int, str]:
+        """What is wrong with the manifest or the records of each step."""
+        problems = {entry.step: entry.problem or self._without_records.get(entry.path) for entry in self.stored}
+        return {step: problem for step, problem in problems.items() if problem}
 
     def pick(self, history: Sequence[Manifest], step: int | None) -> Manifest:
-        """That step, or else the newest. Raises if its manifest is damaged, and never falls back to an older one."""
+        """That step, or else the newest. Raises if it is damaged, and never falls back to an older one."""
         if None not in (step, self.step) and step != self.step:
             raise UserError(f"That URL is step {self.step}. Leave out --step, or give the run's URL.")
         good = {listing.step: listing for listing in history}
-        bad = {entry.step: entry.problem for entry in self.stored if entry.problem}
+        bad = self.damaged()
         step = next((each for each in (step, self.step) if each is not None), max(good | bad, default=0))
         if step in good:
             return good[step]
@@ -131,7 +138,16 @@ def restore(remote: RemoteRun, run: RunFolder, step: int | None) -> Config:
     end = {} if has_finished else {"state": "stopped", "cause": f"Restored step {listing.step} from {remote.url}."}
     tiers = {"checkpoints": {"shared": listing.step}, "uploaded": listing.step, "spare_jobs": [], "workers": []}
     state.amend(run, job=max(jobs.numbers(run), default=0), **tiers, **end)
-    return config
+    newest = shared.current(checkpoints.usable(remote.stored, run, config))[-1][1]
+    if newest == listing:
+        return config
+    if newest.settings != listing.settings:
+        change = f"the run's settings were changed between steps {listing.step} and {newest.step}"
+        print(
+            f"Warning: {change}. It goes on with those in {run.config_file}. This changes the result.", file=sys.stderr
+        )
+    rewind = Rewind(claims.latest_number(run), listing.step, listing.samples)  # the later ones are given up
+    return replace(config, resolved=replace(config.resolved, rewind=rewind))
 
 
 def _is_begun(remote: RemoteRun, run: RunFolder) -> bool:
@@ -142,9 +158,9 @@ def _is_begun(remote: RemoteRun, run: RunFolder) -> bool:
 
 
 def _fetch_newest_good(remote: RemoteRun, run: RunFolder, history: Sequence[Manifest]) -> Manifest:
-    for entry in remote.stored:
-        if entry.problem and not (history and history[-1].step > entry.step):
-            print(f"Warning: step {entry.step} is damaged: {entry.problem}.", file=sys.stderr)
+    for step, problem in remote.damaged().items():
+        if not (history and history[-1].step > step):
+            print(f"Warning: step {step} is damaged: {problem}.", file=sys.stderr)
     for listing in reversed(history):
         try:
             remote.fetch(run, listing)

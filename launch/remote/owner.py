@@ -10,6 +10,7 @@ from pathlib import Path
 
 from keepstep.errors import UserError
 from keepstep.run import storage
+from launch.remote import store
 from launch.remote.bucket import Bucket, BucketError
 from trainer.folder import RunFolder
 
@@ -30,15 +31,19 @@ class Owner:
 
 
 def read(bucket: Bucket) -> Owner | None:
+    """None also if the file is damaged. The checkpoints then say whose they are."""
     try:
         plain = json.loads(bucket.read(_NAME))
         if plain["format"] != FORMAT:
             raise UserError(f"{bucket.url} has format {plain['format']}, from a newer release. Upgrade keepstep.")
         return Owner(plain["id"], plain["folder"], plain["key"])
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{bucket.url}/{_NAME} is damaged. Delete it, and the run writes it again.") from None
+
+
+def run_id(bucket: Bucket) -> str | None:
+    found = read(bucket)
+    return found.id if found else store.run_of_checkpoints(bucket)
 
 
 def write(bucket: Bucket, run: RunFolder) -> None:
@@ -72,15 +77,16 @@ def _probe(bucket: Bucket) -> None:
 
 def _check(bucket: Bucket, run: RunFolder, takes_over: bool) -> None:
     _probe(bucket)
-    has_checkpoints, owner = bool(bucket.sizes("checkpoints")), read(bucket)
-    if not owner:
-        return
-    if not storage.exists(run.marker) or owner.id != run.id:
-        if has_checkpoints or owner.folder != str(run.path):  # else it was launched here, deleted, and saved nothing
+    owner, theirs = read(bucket), run_id(bucket)
+    if theirs and not (storage.exists(run.marker) and theirs == run.id):
+        is_abandoned = owner and owner.folder == str(run.path) and not store.run_of_checkpoints(bucket)
+        if not is_abandoned:  # as is one that was launched here, saved nothing, and was deleted
             raise UserError(
-                f"{bucket.url} belongs to another run, from {owner.folder}. Give another checkpoint.remote.url, "
+                f"{bucket.url} belongs to another run. Give another checkpoint.remote.url, "
                 f"or continue that run: keepstep resume {bucket.url} run.dir=FOLDER"
             )
+        return
+    if not owner:
         return
     mine = Owner.of(run) if storage.exists(run.secret_file) else None
     was_moved = mine and mine.key == owner.key and not RunFolder(Path(owner.folder)).exists()

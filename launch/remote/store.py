@@ -6,6 +6,7 @@ manifest is written last and deleted first: a folder without one is an unfinishe
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -27,6 +28,14 @@ _OUR_FILES = re.compile(rf"rank-\d+\.safetensors|{re.escape(RECORDS)}")
 def folder_of(listing: Manifest) -> Path:
     digest = xxhash.xxh3_64_hexdigest(listing.text().encode())
     return Path("checkpoints", f"step-{listing.step:08d}-{_tag(listing.run)}-{digest[:8]}")
+
+
+def run_of_checkpoints(bucket: Bucket) -> str | None:
+    """The id in the newest manifest that can be read."""
+    for name in sorted(filter(FOLDER.fullmatch, bucket.sizes("checkpoints")), reverse=True):
+        with suppress(FileNotFoundError, CorruptCheckpointError):  # the next one may be whole
+            return manifest.parse(bucket.read(f"checkpoints/{name}/{manifest.NAME}"), name).run
+    return None
 
 
 def _tag(run: str) -> str:

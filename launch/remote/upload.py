@@ -9,9 +9,10 @@ from keepstep.checkpoint import manifest, shared
 from keepstep.checkpoint.copies import PathCopy
 from keepstep.checkpoint.manifest import File, Manifest
 from keepstep.checkpoint.reader import Reader
-from keepstep.errors import CorruptCheckpointError, RunError
+from keepstep.errors import CorruptCheckpointError, UserError
+from keepstep.run import files, journal
 from keepstep.utils.units import Every, show_size
-from launch.records import checkpoints
+from launch.records import checkpoints, claims
 from launch.remote import owner, records
 from launch.remote.bucket import Bucket
 from launch.remote.store import Store, folder_of
@@ -21,8 +22,8 @@ from trainer.folder import RunFolder
 History = Sequence[tuple[Path, Manifest]]  # oldest first
 
 
-class TakenOver(RunError):
-    """Another copy of the run writes there now."""
+class TakenOver(UserError):
+    """Another copy of the run writes there now, or has."""
 
 
 def due(local: History, remote: History, every: Every, seconds_since: float, wants_newest: bool) -> History:
@@ -61,12 +62,30 @@ class Uploader:
             checkpoints.kept(self._run, self._config), remote, every, seconds_since, wants_newest or has_gone_back
         )
 
+    def require_up_to_date(self) -> None:
+        """A folder that is back from a backup must not prune, as superseded, what the run has trained since."""
+        run, here = self._run, checkpoints.kept(self._run, self._config)
+        for _, newest in self.remote()[-1:]:
+            if here and newest.key <= here[-1][1].key:
+                return
+            steps = [
+                files.read_json(run.state).get("best_step", 0),
+                *(row["step"] for row in journal.tail(run.metrics)),
+            ]
+            if newest.attempt > claims.latest_number(run) or newest.step > max(steps):
+                url = self.store.bucket.url
+                raise TakenOver(
+                    f"{url} has step {newest.step}, of which {run.path} knows nothing. Go on from there with "
+                    f"`keepstep resume {url} run.dir=NEW_FOLDER`, or give another checkpoint.remote.url"
+                )
+
     def require_ownership(self) -> None:
         found = owner.read(self.store.bucket)
         if not found:
             owner.write(self.store.bucket, self._run)
         elif found != owner.Owner.of(self._run):
             raise TakenOver(f"{self.store.bucket.url} has been taken over by the run in {found.folder}")
+        self.require_up_to_date()
 
     def upload(self, path: Path, listing: Manifest, send: Callable[[list[File]], None]) -> None:
         """`send` uploads the files that are not there yet. Raises CorruptCheckpointError for a bad source."""
@@ -78,6 +97,9 @@ class Uploader:
         records.upload(self._run, self.store.bucket, folder_of(listing))
         self.require_ownership()
         self.store.commit(listing)
+        is_kept = any(each == listing for _, each in checkpoints.kept(self._run, self._config))
+        if is_kept and all(each != listing for _, each in self.remote()):  # it would be pruned, and due again
+            raise TakenOver(f"{self.store.bucket.url} has checkpoints of this run that supersede step {listing.step}")
 
     def prune(self, doubted_after: int | None = None) -> None:
         self.require_ownership()
@@ -100,13 +122,13 @@ def catch_up(run: RunFolder, config: Config) -> None:
     uploader = Uploader(run, config)
     bucket = uploader.store.bucket
 
-    def send(path: Path, listing: Manifest, files: list[File]) -> None:
-        for file in files:
+    def send(path: Path, listing: Manifest, lacking: list[File]) -> None:
+        for file in lacking:
             send_file(bucket, file, path / file.name, f"{folder_of(listing)}/{file.name}", lambda: None)
 
+    run.make()
+    owner.write(bucket, run)
     if missing := uploader.due(Every(), 0, wants_newest=True):
-        run.make()
-        owner.write(bucket, run)
         for path, listing in missing:
             print(f"Uploading step {listing.step} ({show_size(listing.bytes)}) to {bucket.url} ...", file=sys.stderr)
             uploader.upload(path, listing, partial(send, path, listing))

@@ -19,6 +19,7 @@ from trainer.folder import RunFolder
 JobState = Literal["queued", "running", "suspended", "ending", "cancelled", "ended"]
 
 POLL_SECONDS = 30  # sites ask that nothing polls their scheduler more often
+VOLUME_DEFAULTS = ".keepstep"  # the folder of the paths that `Scheduler.with_defaults` sets
 STORAGE_EXIT_CODE = 75  # EX_TEMPFAIL: a storage outage has ended the agent, so its job should wait and try again
 
 
@@ -184,7 +185,7 @@ class Allocation:
         raise NotImplementedError
 
     def take_charge(self) -> str | None:
-        """Each leader calls it once, if it `replaces_nodes`. Returns a warning of what the job may not do."""
+        """A leader calls it now and then, if it `replaces_nodes`. Returns a warning of what the job may not do."""
         return None
 
     def replace(self, nodes: Collection[str]) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import psutil
@@ -34,6 +35,11 @@ def test_the_api_server_takes_the_examples_and_refuses_a_misspelt_field(new_job,
     assert run.job()["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team"
     assert run.wait(lambda: "Insufficient nvidia.com/gpu" in (run.status()["cause"] or ""))
     assert "is already running" in run.submit(code=2).printed
+
+    config["users"][0]["user"]["token"] = "expired"
+    (run.home / "expired").write_text(json.dumps(config))
+    printed = keepstep("status", run.path, env=os.environ | {"KUBECONFIG": str(run.home / "expired")})
+    assert "Kubernetes cannot be asked" in printed and "queued" in printed
     assert "Stopped before it could train" in keepstep("stop", run.path)
     assert not cluster.kubectl("get", "jobs", "-oname")
 
@@ -64,9 +70,9 @@ def test_a_script_survives_an_eviction_and_goes_on_from_the_bucket_without_its_p
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-def test_check_tests_each_pods_node(new_job):
-    printed = keepstep("check", *new_job("launcher.nodes=2").args)
-    assert "All passed" in printed and printed.count("all-reduce") == 2
+def test_check_tests_each_pods_node_and_its_way_to_the_bucket(new_job, tmp_path):
+    printed = keepstep("check", *new_job("launcher.nodes=2", f"checkpoint.remote.url=file://{tmp_path}/bucket").args)
+    assert "All passed" in printed and printed.count("all-reduce") == printed.count("remote tier") == 2
 
 
 @pytest.mark.slow

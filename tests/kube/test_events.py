@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from launch.schedulers.kubernetes.own_job import OwnJob
 from tests import saboteurs
 from tests.harness import keepstep
 from tests.servers import BIN
@@ -37,7 +38,6 @@ def test_a_spare_takes_over_from_a_dead_or_evicted_pod_and_the_replacement_joins
     run.wait(lambda: joined in run.nodes())
     assert run.restarts()[-1] == ("unfit", evicted)
     assert run.events("resume")[-1]["steps_lost"] == 0
-    assert run.job()["spec"]["backoffLimit"] > 10**6
 
     run.finish().assert_same_bits(undisturbed())
     assert run.status()["excluded_nodes"] == [dead]
@@ -95,6 +95,11 @@ def test_with_min_nodes_the_run_goes_on_and_grows_back_and_a_stop_completes_the_
     run.await_event("grown")
     run.advance(12)
     assert len(run.nodes()) == 2
+
+    evict(run, run.nodes()[1])
+    run.wait(lambda: run.job()["status"].get("failed") == 1)
+    OwnJob(run.namespace, run.name).forgive_failures()
+    assert run.job()["spec"]["backoffLimit"] == 1 + 3 * 2
     assert "`keepstep stop` was called" in keepstep("stop", run.path)
     run.finish("stopped")
 

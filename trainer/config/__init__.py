@@ -37,8 +37,10 @@ from trainer.config.shape import Model as Model
 
 Gpus = Annotated[str, must("a count, as in 8 or h100:8", re.compile(r"([\w.-]+:)?\d+").fullmatch)]
 Label = Annotated[str, must("lower-case letters, digits, - and .", re.compile(r"[a-z0-9][a-z0-9.-]{0,62}").fullmatch)]
-_PLAIN_URL = re.compile(r"(?!memory:)[a-z][a-z0-9+.-]*://(?![^/]*:[^/]*@)[^?#\x00-\x1f]+")
-Url = Annotated[str, must("a URL such as s3://bucket/prefix, with no password or query", _PLAIN_URL.fullmatch)]
+_PLAIN_URL = re.compile(r"(?!memory:|(file|local)://[^/])[a-z][a-z0-9+.-]*://(?![^/]*:[^/]*@)[^?#\x00-\x1f]+")
+Url = Annotated[
+    str, must("a URL such as s3://bucket/prefix or file:///folder, with no password or query", _PLAIN_URL.fullmatch)
+]
 Duration = Annotated[str, units.seconds]
 Timeout = Annotated[str, lambda text: text == "auto" or units.seconds(text)]
 Size = Annotated[str, units.size]

@@ -44,10 +44,11 @@ class KubernetesAllocation(Allocation):
 
     def take_charge(self) -> str | None:
         try:
-            self._job.status()
             self._job.members()
-            self._job.lift_backoff_limit()
+            self._job.forgive_failures()
         except ApiError as error:
+            if error.status >= 429:  # the server is busy, and the next call may work
+                return None
             return f"The pods cannot use their Role ({error}). {_WITHOUT_ROLE}."
         return None
 

@@ -1,6 +1,7 @@
-"""The Job's manifest. Pure: all that comes from the cluster or the run folder is passed in."""
+"""The Job's manifest. All that comes from the cluster or the run folder is passed in."""
 
 import math
+import os
 import re
 import secrets
 from collections.abc import Collection
@@ -26,7 +27,7 @@ FIELDS = {
 }
 GRACE_VARIABLE, CORES_VARIABLE = "KEEPSTEP_POD_GRACE", "KEEPSTEP_POD_CORES"
 
-# A Job whose pods cannot start gives up after this many failures for each pod. A leader lifts the limit.
+# A Job whose pods cannot start gives up after this many failures for each pod. A leader keeps raising the limit.
 FAILURES_PER_POD = 3
 _FAILURES_PER_INDEX = 10_000  # it is set only so that each index has its own pause before a replacement
 _KEPT_SECONDS = 7 * 86400  # after its end, for `kubectl logs`
@@ -70,7 +71,12 @@ def job(
 
 def _pod(launcher: Launcher, command: list[str], name: str, has_role: bool) -> JsonDict:
     cores = {CORES_VARIABLE: str(launcher.cpus_per_node)} if launcher.cpus_per_node else {}
-    env: list[JsonDict] = [{"name": key, "value": _literal(value)} for key, value in (launcher.env | cores).items()]
+    # The pods write the run folder, so they run as its owner, whom the image may not know.
+    user = {"securityContext": {"runAsUser": os.getuid(), "runAsGroup": os.getgid()}} if os.getuid() else {}
+    home = {"HOME": "/tmp", "USER": "keepstep"} if user else {}
+    env: list[JsonDict] = [
+        {"name": key, "value": _literal(value)} for key, value in (home | launcher.env | cores).items()
+    ]
     env += [{"name": key, "valueFrom": {"fieldRef": {"fieldPath": field}}} for key, field in FIELDS.items()]
     container = {
         "name": template.CONTAINER,
@@ -87,6 +93,7 @@ def _pod(launcher: Launcher, command: list[str], name: str, has_role: bool) -> J
             "restartPolicy": "Never",
             "shareProcessNamespace": True,  # so that the pause container reaps what killed workers leave behind
             **({"serviceAccountName": SERVICE_ACCOUNT} if has_role else {}),
+            **user,
             "containers": [container],
             "volumes": [{"name": "keepstep-shm", "emptyDir": {"medium": "Memory"}}],
             "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [alone]}},

@@ -6,9 +6,8 @@ from functools import cached_property
 from keepstep.run.files import JsonDict
 from launch.schedulers.base import JobStatus
 from launch.schedulers.kubernetes.client import Client
-from launch.schedulers.kubernetes.manifest import JOB_LABEL
+from launch.schedulers.kubernetes.manifest import FAILURES_PER_POD, JOB_LABEL
 
-_NO_LIMIT = 2**31 - 1
 _MEMBER_LABELS = ("batch.kubernetes.io/controller-uid", "controller-uid", "batch.kubernetes.io/job-name", "job-name")
 _TRACKING = "batch.kubernetes.io/job-tracking"
 
@@ -29,9 +28,12 @@ class OwnJob:
             return JobStatus(cancelled=True)
         return JobStatus(suspended=bool(job["spec"].get("suspend")))
 
-    def lift_backoff_limit(self) -> None:
-        """Each eviction counts as a pod's failure, and a long run has many."""
-        self._api.patch("jobs", self.name, {"spec": {"backoffLimit": _NO_LIMIT}})
+    def forgive_failures(self) -> None:
+        """Each eviction counts as a pod's failure, and a long run has many. So only those from now on count."""
+        if job := self._api.get("jobs", self.name):
+            limit = job["status"].get("failed", 0) + FAILURES_PER_POD * job["spec"]["parallelism"]
+            if limit > job["spec"]["backoffLimit"] > 0:
+                self._api.patch("jobs", self.name, {"spec": {"backoffLimit": limit}})
 
     def fail(self) -> None:
         """The Job then fails with the next pod that does. A podFailurePolicy would keep it from replacing lost pods."""

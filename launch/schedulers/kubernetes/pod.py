@@ -26,7 +26,8 @@ from trainer.folder import RunFolder
 T = TypeVar("T")
 
 # A pod that exits with 0 completes the Job. Any other is replaced, unless the Job has been made to fail.
-_LEFT, _FAILED, _USER_ERROR = 128 + signal.SIGTERM, 1, 2
+LEFT, _FAILED, _USER_ERROR = 128 + signal.SIGTERM, 1, 2
+_EARLY_SECONDS, _MOST_EARLY_FAILURES = 30, 5  # agents in a row that fail so soon make the pod fail
 _PAUSE_SECONDS = 0.5
 _ASIDE_SECONDS = 2  # between two looks at the other pods
 _FROZEN_TIMEOUTS = 2  # in node timeouts. By then the other nodes have given up an agent that a signal has stopped.
@@ -39,6 +40,7 @@ class Pod:
         self._config = self._waiter.retry("reading the config", run.config, storage.MISTAKES)
         self._agent: subprocess.Popen[bytes] | None = None
         self._terminated_at: float | None = None
+        self._early_failures = 0
 
     def main(self) -> int:
         for number in processes.STOP_SIGNALS:
@@ -50,10 +52,12 @@ class Pod:
                 if self._release():
                     return self._stand_aside()
                 if not self._live_claim():  # the run needs this pod's index, and may get it on another node
-                    return _LEFT
+                    return LEFT
                 time.sleep(_ASIDE_SECONDS)
             elif self._run_agent() == _USER_ERROR:
                 return _USER_ERROR
+            elif self._early_failures >= _MOST_EARLY_FAILURES and not self._end():
+                return _FAILED
             time.sleep(_PAUSE_SECONDS)
         return code
 
@@ -74,7 +78,7 @@ class Pod:
                 self._own_job.fail()
             return _FAILED
         if self._terminated_at is not None:
-            return _LEFT
+            return LEFT
         if self._is_stop_requested() and not self._live_claim():
             if not self._end():
                 cause = "Stopped: `keepstep stop` was called."
@@ -90,10 +94,19 @@ class Pod:
         round_, term = (live.round, live.term) if live else (self._next_round(), 1)
         arguments = "--job", str(self._job), "--job-id", round_, "--term", str(term)
         self._agent = agent = processes.spawn(self._run, "agent", str(self._run.path), *arguments, env={})
+        began = clock.now()
+        self._watch(agent, round_)
+        has_failed_early = agent.returncode != 0 and clock.since(began) < _EARLY_SECONDS and not self._must_leave()
+        self._early_failures = self._early_failures + 1 if has_failed_early else 0
+        return agent.returncode
+
+    def _watch(self, agent: "subprocess.Popen[bytes]", round_: str) -> None:
+        """Returns once the agent has exited."""
         last_running = clock.now()
         while True:
             with suppress(subprocess.TimeoutExpired):
-                return agent.wait(_PAUSE_SECONDS)
+                agent.wait(_PAUSE_SECONDS)
+                return
             if psutil.Process(agent.pid).status() != psutil.STATUS_STOPPED:
                 last_running = clock.now()
             is_frozen = clock.since(last_running) > _FROZEN_TIMEOUTS * self._config.node_timeout
@@ -132,9 +145,10 @@ class Pod:
             time.sleep(_ASIDE_SECONDS)
             with suppress(ApiError):  # it is tried again
                 placed = set(filter(None, self._own_job.members().values()))
-                if len(placed - self._excluded()) >= wanted:
+                status = self._own_job.status()
+                if len(placed - self._excluded()) >= wanted or status.suspended or status.cancelled:
                     break
-        return _LEFT
+        return LEFT
 
     def _release(self) -> bool:
         try:

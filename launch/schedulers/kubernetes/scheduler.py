@@ -12,12 +12,13 @@ from pathlib import Path
 import yaml
 
 from keepstep.errors import UserError
-from keepstep.run import files
+from keepstep.run import files, storage
 from keepstep.run.files import JsonDict
 from launch.records import exclusions, jobs
 from launch.records.jobs import Job
 from launch.schedulers.base import Console, JobState, Scheduler
 from launch.schedulers.kubernetes import client, manifest, template, volumes
+from launch.schedulers.kubernetes import pod as pod_process
 from launch.schedulers.kubernetes.client import ApiError, Client
 from trainer.config import Config, Launcher
 from trainer.folder import RunFolder
@@ -33,9 +34,7 @@ class KubernetesScheduler(Scheduler):
 
     def require(self, launcher: Launcher) -> None:
         containers = template.of_user(launcher.pod)["spec"]["containers"]
-        if not launcher.image and not any(
-            each["name"] == template.CONTAINER and "image" in each for each in containers
-        ):
+        if not launcher.image and not any("image" in each for each in containers):
             raise UserError("launcher=kubernetes needs launcher.image: one with Python and keepstep's dependencies.")
         if ":" in (launcher.gpus_per_node or ""):
             raise UserError(
@@ -78,8 +77,9 @@ class KubernetesScheduler(Scheduler):
             return None
         try:
             found = _client_of(job).get("jobs", job.id)
-        except ApiError:
-            return None
+        except ApiError as error:
+            _warn_once(f"Kubernetes cannot be asked about the Job {job.id}: {error}")
+            return "queued" if _may_be_waiting(job) else None
         if not found or "deletionTimestamp" in found["metadata"]:
             return "ending" if _is_saving(job) else "cancelled"
         if _conditions(found).keys() & _ENDS:
@@ -95,6 +95,9 @@ class KubernetesScheduler(Scheduler):
             for pod in pods:
                 if pod["status"]["phase"] == "Pending" and (reason := _why_pending(pod)):
                     return f"The pod {pod['metadata']['name']} waits: {reason}"
+            for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])[-1:]:
+                if reason := _why_failed(pod):
+                    return f"The newest pod has ended with {reason}. See {self.where_output_is(job)}."
             refusals = api.find("events", fieldSelector=f"involvedObject.name={job.id},reason=FailedCreate")
             if refusals and not pods:
                 return str(refusals[-1]["message"])
@@ -145,6 +148,20 @@ def _is_saving(job: Job) -> bool:
     return is_active and time.time() - state["time"] < _SILENT_SECONDS
 
 
+def _may_be_waiting(job: Job) -> bool:
+    """A Job that is queued or suspended has no heartbeat. It counts as live, until its pods are told to stop."""
+    run = RunFolder(job.folder)
+    state = files.read_json(run.state)
+    has_ended = state.get("job") == job.number and state["state"] in jobs.ENDED
+    return not (has_ended or _is_saving(job) or storage.exists(jobs.file(run, job.number, "stop")))
+
+
+def _why_failed(pod: JsonDict) -> str | None:
+    ends = [each["state"].get("terminated") for each in pod["status"].get("containerStatuses", [])]
+    end = next(filter(None, ends), {"exitCode": pod_process.LEFT})
+    return None if end["exitCode"] in (0, pod_process.LEFT) else f"exit code {end['exitCode']} ({end.get('reason')})"
+
+
 def _conditions(item: JsonDict, status: str = "True") -> dict[str, JsonDict]:
     return {each["type"]: each for each in item["status"].get("conditions", []) if each["status"] == status}
 
@@ -174,3 +191,6 @@ def _client(namespace: str | None, context: str | None, kubeconfig: str | None) 
 
 def _warn(text: str) -> None:
     print(f"Warning: {text}", file=sys.stderr)
+
+
+_warn_once = cache(_warn)

@@ -16,7 +16,7 @@ _EXAMPLE = "such as {spec: {volumes: [...], containers: [{volumeMounts: [...]}]}
 def of_user(pod: JsonDict) -> JsonDict:
     """`launcher.pod` as a template. Keys beside `metadata` and `spec` are the spec's.
 
-    A container with no image is the agent's, whatever its name.
+    Its container is the agent's, whatever its name.
     """
     metadata, spec = pod.get("metadata", {}), pod.get("spec", {})
     if not (isinstance(metadata, dict) and isinstance(spec, dict)):
@@ -25,13 +25,17 @@ def of_user(pod: JsonDict) -> JsonDict:
     containers = spec.get("containers", [])
     if not _are_objects(containers):
         raise UserError(f"The containers of launcher.pod must be a list, {_EXAMPLE}.")
-    named = [each if "image" in each and "name" in each else each | {"name": CONTAINER} for each in containers]
-    for container in named:
-        if container["name"] == CONTAINER and container.keys() & {"command", "args"}:
-            raise UserError("launcher.pod cannot change the agent's command. launcher.python sets its interpreter.")
+    if len(containers) > 1:
+        raise UserError(
+            "launcher.pod has a second container, which would keep the pod running after the run. "
+            "Put it under initContainers, with restartPolicy: Always."
+        )
+    named = [each | {"name": CONTAINER} for each in containers]
+    if any(each.keys() & {"command", "args"} for each in named):
+        raise UserError("launcher.pod cannot change the agent's command. launcher.python sets its interpreter.")
     if spec.get("restartPolicy", "Never") != "Never":
         raise UserError("launcher.pod cannot change restartPolicy: the Job replaces a pod that ends.")
-    return {"metadata": metadata, "spec": spec | {"containers": merge([], named, "containers")}}
+    return {"metadata": metadata, "spec": spec | {"containers": named}}
 
 
 def merge(base: Any, extra: Any, key: str = "") -> Any:
@@ -54,15 +58,16 @@ def merge(base: Any, extra: Any, key: str = "") -> Any:
     return list(items.values())
 
 
-def shared_folders(pod: JsonDict) -> list[Path]:
+def shared_folders(pod: JsonDict, writable: bool = True) -> list[Path]:
     """Where the agent's container mounts a volume that other pods may have too."""
     spec = of_user(pod)["spec"]
     volumes = spec.get("volumes", [])
-    mounts: Any = next((each.get("volumeMounts", []) for each in spec["containers"] if each["name"] == CONTAINER), [])
+    mounts: Any = next((each.get("volumeMounts", []) for each in spec["containers"]), [])
     if not (_are_objects(volumes) and _are_objects(mounts)):
         raise UserError(f"The volumes and volumeMounts of launcher.pod must be lists, {_EXAMPLE}.")
     shared = {volume.get("name") for volume in volumes if volume.keys().isdisjoint(_UNSHARED)}
-    return [Path(str(mount.get("mountPath"))) for mount in mounts if mount.get("name") in shared]
+    mounts = [mount for mount in mounts if mount.get("name") in shared and not (writable and mount.get("readOnly"))]
+    return [Path(str(mount.get("mountPath"))) for mount in mounts]
 
 
 def _are_objects(items: object) -> bool:

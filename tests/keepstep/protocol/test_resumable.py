@@ -38,7 +38,7 @@ class Agent:
 @pytest.fixture
 def ends():
     listener, nodes = socket.create_server(("127.0.0.1", 0)), Nodes(TIMEOUT)
-    nodes.serve(listener, SECRET, print)
+    nodes.serve(listener, SECRET, print, print)
     agent = Agent(listener.getsockname())
     wait_for(lambda: nodes.members)
     yield nodes, agent

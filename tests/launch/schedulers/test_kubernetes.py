@@ -1,6 +1,7 @@
 """The manifest, which needs no cluster."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
@@ -52,6 +53,8 @@ def test_a_dry_run_prints_one_indexed_job_and_needs_no_cluster(tmp_path, monkeyp
         ("launcher.namespace=My_Space", "lower-case letters"),
         ("launcher.pod.containers=[{command:[sh]}]", "cannot change the agent's command"),
         ("launcher.pod.containers=main", "must be a list"),
+        ("launcher.pod.containers=[{},{name:sidecar}]", "a second container"),
+        ("checkpoint.remote.url=file://relative/run", "file:///folder"),
         ("launcher.pod.spec=3", "a part of a pod template"),
         ("launcher.pod.volumes=3", "must be lists"),
         ("launcher.pod.affinity=3", "launcher.pod"),
@@ -69,20 +72,25 @@ def test_a_setting_that_cannot_be_obeyed_is_refused(tmp_path, capsys, override, 
     assert message in capsys.readouterr().err
 
 
+def test_the_pods_run_as_the_user_who_submits(monkeypatch):
+    monkeypatch.setattr("os.getuid", lambda: 1234)
+    assert pod_of()["securityContext"]["runAsUser"] == 1234
+
+
 def test_users_text_is_not_expanded():
     (container,) = pod_of("/runs/$(HOME)", python="/opt/$$/python", env={"A": "$(HOME) $5"})["containers"]
     assert container["command"][:3] == ["/opt/$$$$/python", "-P", "/runs/$$(HOME)/code"]
-    assert container["env"][0] == {"name": "A", "value": "$$(HOME) $$5"}
+    assert {"name": "A", "value": "$$(HOME) $$5"} in container["env"]
 
 
 def test_the_users_pod_is_merged_by_name():
     ours = {"resources": {"limits": {"rdma/ib": 1}}, "volumeMounts": [{"name": "mine", "mountPath": "/dev/shm"}]}
-    pod = {"spec": {"containers": [ours, {"name": "sidecar", "image": "other"}]}, "tolerations": [{"key": "gpu"}]}
+    pod = {"spec": {"containers": [ours]}, "tolerations": [{"key": "gpu"}]}
     spec = pod_of(pod=pod, gpus_per_node="8")
-    agent, sidecar = spec["containers"]
+    (agent,) = spec["containers"]
     assert agent["resources"]["limits"] == {"nvidia.com/gpu": "8", "rdma/ib": 1}
     assert agent["volumeMounts"] == ours["volumeMounts"] and agent["image"] == "image"
-    assert sidecar == {"name": "sidecar", "image": "other"} and spec["tolerations"] == [{"key": "gpu"}]
+    assert spec["tolerations"] == [{"key": "gpu"}]
 
 
 def test_each_of_the_users_node_terms_keeps_off_the_excluded_nodes():
@@ -114,5 +122,12 @@ def test_the_cache_and_the_exclusions_move_to_the_runs_volume_if_pods_lack_the_h
 
 def test_a_volume_of_one_pod_is_not_shared():
     assert template.shared_folders(on_volume("/a") | {"volumes": [{"name": "shared", "emptyDir": {}}]}) == []
+    read_only = on_volume("/a") | {
+        "containers": [{"volumeMounts": [{"name": "shared", "mountPath": "/a", "readOnly": True}]}]
+    }
+    assert (template.shared_folders(read_only), template.shared_folders(read_only, writable=False)) == (
+        [],
+        [Path("/a")],
+    )
     with pytest.raises(UserError):
         template.shared_folders({"volumes": "shared"})
