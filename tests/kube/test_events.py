@@ -120,3 +120,37 @@ def test_without_the_role_the_run_recovers_and_says_what_it_cannot_do(new_job, u
     assert run.await_event("resume")["steps_lost"] == 0
     run.finish().assert_same_bits(undisturbed())
     assert run.status()["excluded_nodes"] == []
+
+
+@pytest.mark.slow
+def test_the_run_goes_on_after_all_its_nodes_have_lost_power_and_stops_while_it_waits(new_job, cluster):
+    run = new_job("launcher.nodes=2", "checkpoint.shared.every=4").submit(until=4)
+    run.saved("shared", 4)
+    nodes = run.nodes()
+    for action in ("freeze-node", "kill-node", "start-node"):
+        for node in nodes:
+            cluster(action, node)
+    assert run.await_event("resume")["step"] == 4
+    run.advance(8)
+    assert run.status()["excluded_nodes"] == []
+
+    cluster.kubectl("cordon", *(f"node{number}" for number in range(1, 6)))
+    evict(run, run.nodes()[0])
+    run.await_event("new_job")
+    run.wait(lambda: list(run.folder.jobs.glob("*.3.1.leader")))  # the other pod waits at the next rendezvous
+    assert "Stopped" in keepstep("stop", run.path)
+    assert (run.status()["state"], run.status()["checkpoints"]["shared"]) == ("stopped", 9)
+    run.wait(lambda: "Running" not in run.kubectl("get", "pods"))
+
+
+@pytest.mark.slow
+def test_without_the_role_a_spare_takes_over_and_a_bug_still_fails_the_job(new_job, cluster):
+    run = new_job("launcher.nodes=1", "launcher.spares=1", namespace="bare")
+    run.plant(saboteurs.at_a_step("step == 9", "raise ValueError('a bug')"))
+    run.submit(until=4)
+    cluster.power_off(dead := run.nodes()[0])
+    run.advance(6)
+    assert run.nodes() != [dead]
+    cluster("start-node", dead)
+    run.finish("failed", "Failed")
+    assert len(run.events("job_started")) == 1
