@@ -34,7 +34,7 @@ test-models: setup
 	$(BIN)/pytest -m models --numprocesses 2 --dist worksteal $(ARGS)
 
 test-scripts: setup
-	$(BIN)/pytest -m scripts --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m scripts --numprocesses 3 --dist worksteal $(ARGS)
 
 test-browser: setup # needs Chromium
 	$(BIN)/pytest -m browser $(ARGS)

@@ -32,12 +32,13 @@ def test_a_spare_takes_over_from_a_dead_or_evicted_pod_and_the_replacement_joins
     joined = run.await_event("spare_joined")["node"]
     run.advance(12)
     assert dead not in [joined, *run.nodes()]
-    assert cluster.kubectl("get", "node", dead, "-ojsonpath={.spec.unschedulable}") == "true"
+    run.wait(lambda: cluster.kubectl("get", "node", dead, "-ojsonpath={.spec.unschedulable}") == "true")
 
+    resumes = len(run.resumes())
     evict(run, evicted := run.nodes()[0])
-    run.wait(lambda: joined in run.nodes())
+    assert run.await_event("resume", resumes + 1)["steps_lost"] == 0
     assert run.restarts()[-1] == ("unfit", evicted)
-    assert run.events("resume")[-1]["steps_lost"] == 0
+    run.wait(lambda: joined in run.nodes())
 
     run.finish().assert_same_bits(undisturbed())
     assert run.status()["excluded_nodes"] == [dead]
@@ -58,24 +59,24 @@ def test_without_a_spare_the_run_waits_for_a_pod_that_is_not_on_a_blamed_node(ne
     cluster.power_off(dead := run.nodes()[2])
     run.await_event("new_job")
     run.wait(lambda: f"{free[0]} is out of this run" in cluster.logs())
-    about = run.wait(lambda: "nodes are available" in (about := run.status())["cause"] and about)
+    about = run.wait(lambda: "nodes are available" in ((about := run.status())["cause"] or "") and about)
     assert about["state"] == "queued"
     cluster.kubectl("uncordon", free[1])
     run.advance(12)
-    assert free[1] in run.nodes() and not {dead, free[0]} & set(run.nodes())
+    run.wait(lambda: free[1] in run.nodes())
+    assert not {dead, free[0]} & set(run.nodes())
     assert not (run.path / f"logs/agent-{free[0]}.log").exists()
 
     run.suspend(True)
     run.await_event("new_job", 2)
-    saved = run.state()["checkpoints"]["shared"]
-    assert saved == run.rows()[-1]["step"]
+    run.saved("shared", saved := run.rows()[-1]["step"])
     assert "suspended" in run.status()["cause"]
     run.suspend(False)
     run.advance(20)
-    assert run.resumes()[-1][0] == saved
+    assert run.await_event("resume", 2)["step"] == saved
 
     run.kubectl("delete", "job", run.name)
-    run.await_event("stopped")
+    run.wait(lambda: run.state()["state"] == "stopped")
     about = run.status()
     assert (about["state"], about["checkpoints"]["shared"]) == ("stopped", about["step"])
     keepstep("resume", run.path)
@@ -90,11 +91,11 @@ def test_with_min_nodes_the_run_goes_on_and_grows_back_and_a_stop_completes_the_
     cluster.power_off(run.nodes()[1])
     run.await_event("resume")
     run.advance(8)
-    assert len(run.nodes()) == 1
+    run.wait(lambda: len(run.nodes()) == 1)
     cluster.kubectl("uncordon", *free)
     run.await_event("grown")
     run.advance(12)
-    assert len(run.nodes()) == 2
+    run.wait(lambda: len(run.nodes()) == 2)
 
     evict(run, run.nodes()[1])
     run.wait(lambda: run.job()["status"].get("failed") == 1)

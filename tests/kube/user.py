@@ -115,7 +115,8 @@ class KubeRun(Run):
         self.kubectl("patch", "job", self.name, "-p", json.dumps({"spec": {"suspend": value}}))
 
     def nodes(self):
-        return [worker["node"] for worker in self.state().get("workers", [])]
+        """By rank. state.json may lag the metrics, so this waits until it has workers."""
+        return [worker["node"] for worker in self.wait(lambda: self.state().get("workers"))]
 
     def await_event(self, kind, count=1):
         return self.wait(lambda: self.events(kind)[count - 1 :])[0]

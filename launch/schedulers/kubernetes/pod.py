@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import psutil
@@ -31,6 +31,11 @@ _EARLY_SECONDS, _MOST_EARLY_FAILURES = 30, 5  # agents in a row that fail so soo
 _PAUSE_SECONDS = 0.5
 _ASIDE_SECONDS = 2  # between two looks at the other pods
 _FROZEN_TIMEOUTS = 2  # in node timeouts. By then the other nodes have given up an agent that a signal has stopped.
+
+
+@cache
+def _say_once(text: str) -> None:
+    print(text, flush=True)
 
 
 class Pod:
@@ -154,8 +159,7 @@ class Pod:
         try:
             self._own_job.release([self._node])
         except ApiError as error:
-            if not self._agent:
-                print(f"{self._node} is excluded, and this pod cannot make way for another: {error}", flush=True)
+            _say_once(f"{self._node} is excluded, and this pod cannot make way for another: {error}")
             return False
         return True
 
