@@ -71,9 +71,10 @@ def test_without_a_spare_the_run_waits_for_a_pod_that_is_not_on_a_blamed_node(ne
     run.await_event("new_job", 2)
     run.saved("shared", saved := run.rows()[-1]["step"])
     assert "suspended" in run.status()["cause"]
+    resumes = len(run.resumes())  # the power loss may have come before any snapshot
     run.suspend(False)
     run.advance(20)
-    assert run.await_event("resume", 2)["step"] == saved
+    assert run.await_event("resume", resumes + 1)["step"] == saved
 
     run.kubectl("delete", "job", run.name)
     run.wait(lambda: run.state()["state"] == "stopped")
@@ -89,7 +90,7 @@ def test_with_min_nodes_the_run_goes_on_and_grows_back_and_a_stop_completes_the_
     free = sorted({f"node{number}" for number in range(1, 6)} - set(run.nodes()))
     cluster.kubectl("cordon", *free)
     cluster.power_off(run.nodes()[1])
-    run.await_event("resume")
+    run.await_event("restart")
     run.advance(8)
     run.wait(lambda: len(run.nodes()) == 1)
     cluster.kubectl("uncordon", *free)
