@@ -49,6 +49,8 @@ def main(args: list[str]) -> int:
         project.sources(config)  # refuses one that is too large, before anything is written
         warning = f"Warning: {config.script_name} is run several times, and writes its own outputs again."
         print(f"{warning} It must not resume from them, in the drill or after it.", file=sys.stderr)
+    if config.checkpoint.remote.url:
+        print("Note: a drill uploads nothing. `keepstep check` tests checkpoint.remote.url.", file=sys.stderr)
     with trial.home(config, "drill") as home:
         _drill(home, config, flags.report)
     return 0

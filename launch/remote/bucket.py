@@ -14,7 +14,7 @@ from keepstep.utils import threads
 
 _PART_BYTES = 2**24
 _MOST_PARTS = 10_000  # S3's limit for one object
-_STREAMS = 8  # for each file. So a transfer holds 128 MiB, up to files of 156 GiB.
+_STREAMS = 8  # for each file. So 128 MiB are in flight, up to files of 156 GiB.
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _WITHOUT_FOLDERS = (*_EXTRAS, "abfs", "az", "oci", "oss")  # on these, making a folder may make a bucket
 _OPENED: list[object] = []  # a forked child that collected one as garbage would close its parent's connections
@@ -168,7 +168,7 @@ class Bucket:
                 if self._scheme not in _WITHOUT_FOLDERS:
                     self._files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
                 yield
-        except FileNotFoundError as error:  # the bucket is
+        except FileNotFoundError as error:  # in a write, this means that the bucket does not exist
             raise self._error(str(error), is_refusal=True) from error
 
     def _error(self, text: str, is_refusal: bool) -> BucketError:

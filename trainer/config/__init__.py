@@ -34,13 +34,12 @@ from trainer.config.schema import Variable as Variable
 from trainer.config.shape import EXTERNAL_KEYS, is_hidden_matrix
 from trainer.config.shape import Adapter as Adapter
 from trainer.config.shape import Model as Model
+from trainer.config.urls import is_plain
+from trainer.config.urls import is_url as is_url
 
 Gpus = Annotated[str, must("a count, as in 8 or h100:8", re.compile(r"([\w.-]+:)?\d+").fullmatch)]
 Label = Annotated[str, must("lower-case letters, digits, - and .", re.compile(r"[a-z0-9][a-z0-9.-]{0,62}").fullmatch)]
-_PLAIN_URL = re.compile(r"(?!memory:|(file|local)://[^/])[a-z][a-z0-9+.-]*://(?![^/]*:[^/]*@)[^?#\x00-\x1f]+")
-Url = Annotated[
-    str, must("a URL such as s3://bucket/prefix or file:///folder, with no password or query", _PLAIN_URL.fullmatch)
-]
+Url = Annotated[str, must("a URL such as s3://bucket/prefix or file:///folder, with no password or query", is_plain)]
 Duration = Annotated[str, units.seconds]
 Timeout = Annotated[str, lambda text: text == "auto" or units.seconds(text)]
 Size = Annotated[str, units.size]
@@ -62,10 +61,6 @@ Column = Literal[
 Cadence = Annotated[int | str, units.every]
 
 _REPLAY_SHARE = 0.0025
-
-
-def is_url(text: str) -> bool:
-    return bool(re.match("[a-z][a-z0-9+.-]*://", text))
 
 
 @dataclass(frozen=True)
