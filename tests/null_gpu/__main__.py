@@ -22,6 +22,7 @@ def main(site, *command):
             "PYTHONPATH": os.pathsep.join(map(str, (HERE / "site", site))),
             "NULL_GPU_SCRATCH": scratch,
             "TORCHINDUCTOR_DETERMINISTIC": "1",  # as an agent has it for its workers
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # likewise
             # Kernels are tuned by their timings, which are made up here. No real GPU's run may find them.
             "TORCHINDUCTOR_CACHE_DIR": str(site / "cache/inductor"),
             "TRITON_CACHE_DIR": str(site / "cache/triton"),

@@ -1,5 +1,6 @@
 """Steps the built-in engine on the stand-in, as one rank of a world of any size, and says what it asked of the GPU."""
 
+import math
 import multiprocessing
 import os
 import time
@@ -48,6 +49,17 @@ def configure(overrides, ranks=None):
         launcher=replace(config.launcher, nodes=max(1, ranks // 8)),
         resolved=Resolved(procs_per_node=min(8, ranks)),
     )
+
+
+def expected_syncs(config):
+    """The host syncs of a step. keepstep has one, and DeepSpeed adds its own."""
+    if config.parallel.kind != "zero3":
+        return 1
+    if config.parallel.offload_optimizer:
+        return 16
+    # DeepSpeed updates a rank's weights in groups of up to a billion. Those that do not decay are one group more.
+    groups = math.ceil(config.parameters / config.ranks / 1e9) + 1
+    return 1 + 3 * groups
 
 
 def steps(config, rank=0, packed=False, **variables):

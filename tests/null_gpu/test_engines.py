@@ -7,7 +7,7 @@ import pytest
 
 from keepstep.trainer.config import dims
 from keepstep.trainer.external import survey
-from tests.null_gpu.engine import configure, steps
+from tests.null_gpu.engine import configure, expected_syncs, steps
 
 pytestmark = pytest.mark.null_gpu
 
@@ -105,7 +105,7 @@ def test_only_the_first_step_compiles_and_a_restart_finds_it_all_cached(layout, 
     config = configure(f"{SHAPE} {layout}", ranks)
     first, restarted = (steps(config, NULL_GPU_MODEL=model) for _ in range(2))
     assert (first.late_graphs, first.fuses_attention) == (0, True)
-    assert first.host_syncs == (7 if config.parallel.kind == "zero3" else 1)
+    assert first.host_syncs == expected_syncs(config)
     assert restarted.graph_cache["autograd_cache_hit"] == restarted.graph_cache["total"]
     if config.precision.is_narrow:
         has_kernels = config.precision.kind == "fp8" or model == "b200"
@@ -131,7 +131,4 @@ def test_a_model_of_transformers_steps_and_compiles_only_once(family, layout):
     found = steps(config)
     assert found.late_graphs == 0 and found.fuses_attention == (family != "gemma2")
     masks = 2 if family == "gemma2" else 0  # for each of its own, transformers looks whether a pass has packed samples
-    assert (
-        found.host_syncs == 1 + masks * dims.passes(config, dims.ParallelDims.of(config).data)
-        or config.parallel.kind == "zero3"
-    )
+    assert found.host_syncs == expected_syncs(config) + masks * dims.passes(config, dims.ParallelDims.of(config).data)

@@ -7,7 +7,7 @@ import pytest
 from keepstep import conf
 from keepstep.trainer.plan import memory
 from keepstep.trainer.plan.workload import Layout, Work
-from tests.null_gpu.engine import configure, steps
+from tests.null_gpu.engine import configure, expected_syncs, steps
 
 pytestmark = [pytest.mark.null_gpu, pytest.mark.slow]
 
@@ -21,8 +21,8 @@ def test_it_fits_in_80_gb_and_the_planner_is_within_a_tenth(recipe):
     stage = config.ranks // config.parallel.pp
     ranks = {0, stage % config.ranks, config.ranks - stage}  # a pipeline's first two stages, and its last
     found = [steps(config, rank, packed=fine_tunes) for rank in sorted(ranks)]
-    peak, planned = max(its.peak_bytes for its in found), sum(memory.of(Work(config), Layout.of(config)))
+    peak, planned = max(result.peak_bytes for result in found), sum(memory.of(Work(config), Layout.of(config)))
     print(f"{recipe}: {peak / 2**30:.1f} GiB, and {planned / 2**30:.1f} planned")
     assert peak < 80e9 and planned == pytest.approx(peak, rel=0.1)
-    assert all(its.fuses_attention and not its.late_graphs for its in found)
-    assert all(its.host_syncs == 1 for its in found) or config.parallel.kind == "zero3"
+    assert all(result.fuses_attention and not result.late_graphs for result in found)
+    assert [result.host_syncs for result in found] == [expected_syncs(config)] * len(found)
