@@ -55,10 +55,8 @@ def _export(args: Namespace, run: RunFolder, source: Path, label: str) -> None:
 
         export_object(source, args.object or "model", out, args.dtype, list(earlier.values()))
     else:
-        from keepstep.trainer.external.export import export as export_external
-        from keepstep.trainer.model.export import export as export_decoder
+        from keepstep.trainer.export.main import export
 
-        export = export_external if configs.read_as(Config, run).model.is_external else export_decoder
         export(run, source, out, args.dtype or "float32", args.merge, list(earlier.values()), not args.no_check)
     mean = f", averaged with steps {', '.join(map(str, earlier))}," if earlier else ""
     print(f"Exported {label}{mean} to {args.out}")
@@ -70,7 +68,7 @@ def _before(run: RunFolder, source: Path, wanted: int) -> dict[int, Path]:
         return {}
     last, stored = manifest.read(source), shared.scan(run.checkpoints, run.id)
     line = shared.current([entry for entry in stored if entry.manifest and entry.manifest.key < last.key])
-    found = [(listing.step, path) for path, listing in line if listing.step < last.step]
+    found = [(saved.step, path) for path, saved in line if saved.step < last.step]
     if len(found) < wanted:
         raise UserError(
             f"--average {wanted + 1} needs that many checkpoints, and {run.path} has {len(found) + 1} up to step "

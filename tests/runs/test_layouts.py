@@ -7,7 +7,7 @@ import pytest
 
 from tests import saboteurs
 from tests.harness import keepstep
-from tests.trainer.model.test_export import assert_gives_our_logits
+from tests.trainer.export.test_decoder import assert_gives_our_logits
 
 MODEL = "model.family=gpt2", "model.n_kv_heads=4", "model.tie_embeddings=true", "model.ffn_dim=44", "train.steps=20"
 MODEL += "optim.eps=1e-6", "eval.max_samples=12"

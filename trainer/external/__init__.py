@@ -2,6 +2,6 @@
 
 `building` makes the module with no memory for its weights, and `wrapper` gives it the interface of our decoder. `trial`
 runs it at launch to see how it behaves, and `survey` sums up the findings. `weights` fills it with pretrained values
-from `source`, or random ones from `drawing`. `adapter` adds LoRA, `plan` reads the model's plan for tensor parallelism,
-and `export` writes it out.
+from `source`, or random ones from `drawing`. `adapter` adds LoRA, and `plan` reads the model's plan for tensor
+parallelism.
 """

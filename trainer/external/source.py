@@ -6,18 +6,16 @@ transformers' conversion rules map between the two.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from copy import deepcopy
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from keepstep.errors import UserError
-from keepstep.trainer.model import stored
+from keepstep.trainer.model import pretrained, stored
 from keepstep.trainer.model.stored import Entry
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -25,12 +23,12 @@ _LEFTOVERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.(attn|attenti
 
 
 class Source:
-    def __init__(self, folder: Path, module: Any) -> None:
+    def __init__(self, files: stored.Stored, module: Any) -> None:
         """`module` is the bare model, on the meta device."""
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-        self._folder, self._module, self.files = folder, module, stored.Stored(folder)
+        self._folder, self._module = files.folder, module
         self._state = state = module.state_dict(keep_vars=True)
         first_names = {tensor: name for name, tensor in reversed(state.items())}  # a tied weight has several names
         rules = get_model_conversion_mapping(module)
@@ -41,7 +39,7 @@ class Source:
         # Stored tensors that need conversion, by the name of the conversion's first output.
         self._converted: defaultdict[str, list[tuple[str, Entry]]] = defaultdict(list)
         self._unplaced: list[str] = []
-        for entry in sorted(self.files.entries.values(), key=lambda entry: dot_natural_key(entry.name)):
+        for entry in sorted(files.entries.values(), key=lambda entry: dot_natural_key(entry.name)):
             name, pattern = rename_source_key(entry.name, renamings, converters, module.base_model_prefix, state)
             if name not in state and entry.name in state:
                 name, pattern = entry.name, None
@@ -52,19 +50,15 @@ class Source:
             else:
                 self._plain[first_names[state[name]]].append(entry)
 
-    def read(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any, tuple[int, ...]]]:
-        """Yields each wanted tensor's name, a sliceable object and its shape.
-
-        A tensor that needs no conversion is read lazily, so only the slices that the caller takes are read.
-        """
+    def read(self, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yields those of the named tensors that the files have. One that needs no conversion is memory-mapped."""
         for name, (entry, *_) in self._plain.items():
-            if is_wanted(name):
-                with safe_open(entry.file, "pt") as file:  # closing the file releases its mapped pages
-                    yield name, file.get_slice(entry.name), entry.shape
+            if name in names:
+                yield name, pretrained.mapped(entry)
         for first in self._converted:
-            if any(map(is_wanted, self._convert(first, _empty))):
-                results = self._convert(first, _whole)
-                yield from ((name, t, tuple(t.shape)) for name, t in results.items() if is_wanted(name))
+            if any(name in names for name in self._convert(first, _empty)):
+                results = self._convert(first, pretrained.mapped)
+                yield from ((name, tensor) for name, tensor in results.items() if name in names)
 
     def check(self, grown: set[str]) -> list[str]:
         """Refuses files that do not fit the model. Returns the names of stored tensors that the model does not use.
@@ -101,9 +95,3 @@ class Source:
 
 def _empty(entry: Entry) -> Tensor:
     return torch.empty(entry.shape, device="meta")
-
-
-def _whole(entry: Entry) -> Tensor:
-    with safe_open(entry.file, "pt") as file:
-        tensor: Tensor = file.get_tensor(entry.name)
-        return tensor

@@ -15,6 +15,7 @@ from keepstep.trainer.external.adapter import why_only_merged
 from keepstep.trainer.external.source import Source
 from keepstep.trainer.external.wrapper import ExternalModel
 from keepstep.trainer.model import nf4
+from keepstep.trainer.model.stored import Stored
 
 _WIDE_ENOUGH = 2048  # the layer width from which FP8's faster matmul outweighs the cost of its casts
 _QUERIES = ("q_proj.weight", "q_b_proj.weight")
@@ -88,7 +89,7 @@ def _check_that_constants_repeat(config: Config, module: nn.Module) -> None:
 
 def _check_source(config: Config, module: nn.Module) -> None:
     tables = {name for name, weight in module.named_parameters() if weight.shape[0] == config.model.vocab}
-    unplaced = Source(Path(config.resolved.weights or ""), module).check(grown=tables)
+    unplaced = Source(Stored(Path(config.resolved.weights or "")), module).check(grown=tables)
     if unplaced:
         problem = f"{type(module).__name__} has no place for {len(unplaced)} of the weights of {config.model.source}"
         print(f"Warning: {problem}, such as {unplaced[0]}. They are left out, also of the export.", file=sys.stderr)

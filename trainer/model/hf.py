@@ -63,6 +63,15 @@ class Place(NamedTuple):
     parts: int = 1
     may_be_head: bool = False  # with tied embeddings, a file may store this tensor only as the head
 
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of Hugging Face's tensor, given the shape of ours."""
+        fused = (shape[0] * self.parts, *shape[1:])
+        return fused[::-1] if self.transposed else fused
+
+    def view(self, stored: Any) -> Any:
+        """Our tensor, as a view of Hugging Face's."""
+        return (stored.T if self.transposed else stored).chunk(self.parts)[self.part]
+
 
 def place(shape: Model, name: str) -> Place:
     if name.startswith("lm_head"):

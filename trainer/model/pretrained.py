@@ -1,68 +1,92 @@
-"""Loads a pretrained model's weights. A rank reads only the shards that it holds."""
+"""Loads a pretrained model's weights. The files are memory-mapped, so a rank reads only the shards that it holds."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
+from torch import Tensor
 
 from keepstep.checkpoint.shards import WEIGHTS, TensorShard
 from keepstep.errors import UserError
 from keepstep.run import storage
 from keepstep.trainer.config import Config
 from keepstep.trainer.model import hf, nf4
-from keepstep.trainer.model.stored import Stored
+from keepstep.trainer.model.stored import Entry, Stored
 
-_BLOCK = 4096  # rows that are read at once
+# Yields the name and the whole tensor of each weight that is named, in any order.
+ReadWeights = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
+
+_BLOCK = 4096  # rows that are summed at once
 
 
-def fill(pieces: Sequence[TensorShard], config: Config, waiter: storage.Waiter | None = None) -> None:
-    """Fills the shards from the pretrained weights. With a `waiter`, it waits out a storage outage."""
-    if waiter:
-        # Only reading the headers is retried, since reading the weights is slow even on healthy storage. An error while
-        # reading the weights restarts the worker.
-        stored = waiter.retry(f"reading {config.resolved.weights}", partial(_open, config), final=storage.MISTAKES)
-    else:
-        stored = _open(config)
-    for shard in pieces:
+def fill(shards: Iterable[TensorShard], config: Config, waiter: storage.Waiter | None = None) -> None:
+    """Fills shards of our decoder from the pretrained weights. With a `waiter`, it waits out a storage outage."""
+    fill_from(shards, partial(read, config, waiter=waiter))
+
+
+def read(config: Config, names: Collection[str], waiter: storage.Waiter | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Yields these weights of our decoder, by our names and in our layout."""
+    stored = open_files(config, waiter)
+    for name in names:
+        place = hf.place(config.model, name)
+        yield name, place.view(mapped(stored.find(place)))
+
+
+def fill_from(shards: Iterable[TensorShard], read_weights: ReadWeights) -> None:
+    by_name = defaultdict(list)
+    for shard in shards:
         if shard.box.volume:
-            place, packed = hf.place(config.model, shard.name.removeprefix(WEIGHTS)), shard.tensor.dtype == torch.uint8
-            first, entry = shard.box.offset[0] + place.part * shard.shape[0], stored.find(place)
-            if (
-                shard.shape[0] > entry.shape[0]
-                and shard.name.removeprefix(WEIGHTS).partition(".")[0] in config.model.tables
-            ):
-                with safe_open(entry.file, "pt") as file:
-                    fill_grown(shard, file.get_slice(entry.name), entry.shape[0])
-                continue
-            columns = [slice(None)] if packed else map(slice, shard.box.offset[1:], shard.box.end[1:])
-            index = (slice(first, first + shard.box.size[0]), *columns)
-            with safe_open(entry.file, "pt") as file:  # closing the file releases its mapped pages
-                whole = file.get_slice(entry.name)
-                values = whole[index[::-1]].T if place.transposed else whole[index]
-                shard.tensor.copy_(nf4.quantize(values.to(shard.tensor.device)) if packed else values)
+            by_name[shard.name.removeprefix(WEIGHTS)].append(shard)
+    for name, whole in read_weights(by_name.keys()):
+        for shard in by_name[name]:
+            copy_into(shard, whole)
 
 
-def fill_grown(shard: TensorShard, whole: Any, stored_rows: int) -> None:
+def copy_into(shard: TensorShard, whole: Tensor) -> None:
+    """Copies a shard's part of a weight into it. A shard of bytes is QLoRA's, and gets its rows in NF4."""
+    index = tuple(map(slice, shard.box.offset, shard.box.end))
+    if shard.tensor.dtype == torch.uint8:
+        shard.tensor.copy_(nf4.quantize(whole[index[0]].to(shard.tensor.device)))
+    elif shard.shape[0] > len(whole):
+        _copy_into_grown(shard, whole, index)
+    else:
+        shard.tensor.copy_(whole[index])
+
+
+def _copy_into_grown(shard: TensorShard, whole: Tensor, index: tuple[slice, ...]) -> None:
     """Fills a shard of an embedding or a head that has added tokens.
 
     Their rows start as the mean of the stored rows, as in transformers.
     """
-    first, end = shard.box.offset[0], shard.box.end[0]
-    columns = tuple(map(slice, shard.box.offset[1:], shard.box.end[1:]))
-    kept = max(0, min(end, stored_rows) - first)
-    if kept:
-        shard.tensor[:kept] = whole[slice(first, first + kept), *columns]
-    if end > stored_rows:
-        blocks = (whole[start : min(stored_rows, start + _BLOCK)] for start in range(0, stored_rows, _BLOCK))
-        total = torch.stack([block.double().sum(0) for block in blocks]).sum(0)
-        shard.tensor[kept:] = (total / stored_rows)[columns].float()
+    stored_rows = whole[index]
+    shard.tensor[: len(stored_rows)] = stored_rows
+    if len(stored_rows) < len(shard.tensor):
+        total = torch.stack([block.double().sum(0) for block in whole.split(_BLOCK)]).sum(0)
+        shard.tensor[len(stored_rows) :] = (total / len(whole))[index[1:]].float()
 
 
-def _open(config: Config) -> Stored:
-    stored = Stored(Path(config.resolved.weights or ""))
-    if config.resolved.weights == config.model.source and stored.fingerprint() != config.model.revision:
-        raise UserError(f"The weights in {config.model.source} have changed since the run began")
-    return stored
+def open_files(config: Config, waiter: storage.Waiter | None) -> Stored:
+    """Reads the headers of the source's files. Refuses a local folder whose weights have changed.
+
+    A `waiter` retries only this, since reading the weights is slow even on healthy storage. An error while reading the
+    weights restarts the worker.
+    """
+    folder, model = Path(config.resolved.weights or ""), config.model
+
+    def unchanged() -> Stored:
+        stored = Stored(folder)
+        if model.source == str(folder) and not str(model.revision).endswith(stored.fingerprint()):
+            raise UserError(f"The weights in {folder} have changed since the run began")
+        return stored
+
+    return waiter.retry(f"reading {folder}", unchanged, final=storage.MISTAKES) if waiter else unchanged()
+
+
+def mapped(entry: Entry) -> Tensor:
+    """A stored tensor, memory-mapped. Only the parts that are used are read, and dropping it releases their pages."""
+    with safe_open(entry.file, "pt") as file:
+        tensor: Tensor = file.get_tensor(entry.name)
+        return tensor

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 class Stored:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self.entries: dict[str, Entry] = {}  # by name, less the prefix that some files leave out
         for name in file_names(folder):
             self._read_header(folder / name)
@@ -54,13 +54,13 @@ class Stored:
         return digest.hexdigest()
 
     def check(self, shape: Model) -> None:
-        source_rows = files.read_json(self._folder / "config.json").get("vocab_size", 0)
+        source_rows = files.read_json(self.folder / "config.json").get("vocab_size", 0)
         unused = {name: entry for name, entry in self.entries.items() if not _BUFFERS.fullmatch(name)}
         for name, (rows, *rest) in shape.tensors.items():
             place = hf.place(shape, name)
             if self._name_of(place) not in self.entries:
-                raise UserError(f"{self._folder} lacks the weight {place.name}.")
-            entry, wanted = self.find(place), (rows * place.parts, *rest)[:: -1 if place.transposed else 1]
+                raise UserError(f"{self.folder} lacks the weight {place.name}.")
+            entry, wanted = self.find(place), place.stored_shape((rows, *rest))
             if name.removesuffix(".weight") in shape.tables and entry.shape[:1] < (rows,) and rows > source_rows > 0:
                 wanted = (source_rows, *rest)  # the remaining rows are for added tokens
             if entry.shape != wanted or entry.dtype not in _DTYPES:
@@ -70,11 +70,11 @@ class Stored:
             table = self.find(hf.place(shape, "embed_tokens.weight"))
             if not are_alike([head, table]):
                 raise UserError(
-                    f"{self._folder} has tie_word_embeddings, but its lm_head differs from its embedding. "
+                    f"{self.folder} has tie_word_embeddings, but its lm_head differs from its embedding. "
                     "Set that to false in its config.json."
                 )
         if unused:
-            raise UserError(f"{self._folder} has the weight {min(unused)}, which our {shape.family} has no place for.")
+            raise UserError(f"{self.folder} has the weight {min(unused)}, which our {shape.family} has no place for.")
 
     def _read_header(self, path: Path) -> None:
         try:
@@ -82,10 +82,10 @@ class Stored:
                 start = 8 + int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(min(start - 8, 10**8)))
             header.pop("__metadata__", None)
-            for name, about in header.items():
-                first, end = (start + offset for offset in about["data_offsets"])
+            for name, tensor in header.items():
+                first, end = (start + offset for offset in tensor["data_offsets"])
                 self.entries[_without_prefix(name)] = Entry(
-                    path, name, about["dtype"], tuple(about["shape"]), first, end
+                    path, name, tensor["dtype"], tuple(tensor["shape"]), first, end
                 )
                 if end > path.stat().st_size:
                     raise ValueError("it is cut short")

@@ -14,7 +14,7 @@ from keepstep.errors import UserError
 from keepstep.launch import cli
 from keepstep.launch.records import configs
 from keepstep.run.folder import RunFolder
-from keepstep.trainer.model import export
+from keepstep.trainer.export.main import export
 from keepstep.world import World
 from tests.models import fine_tuning, save_model, save_tokenizer
 from tests.ranks import configure, fresh, train
@@ -70,10 +70,12 @@ def exported(tmp_path, monkeypatch, base, overrides):
     state = {shard.name: shard.tensor for shard in engine.state() if shard.name.startswith(WEIGHTS)}
     for tensor in state.values():
         tensor += 0.05 * torch.randn(tensor.shape, generator=torch_seed)
-    monkeypatch.setattr(export.manifest, "read", lambda _: None)
-    monkeypatch.setattr(export.Reader, "of_folder", lambda *_: None)
-    monkeypatch.setattr(export.load, "fill", lambda shards, _: [s.tensor.copy_(state[s.name]) for s in shards])
-    return engine.model, lambda name, merge=False: export.export(run, run.path, tmp_path / name, "float32", merge)
+    monkeypatch.setattr("keepstep.checkpoint.manifest.read", lambda _: None)
+    monkeypatch.setattr("keepstep.checkpoint.reader.Reader.of_folder", lambda *_: None)
+    monkeypatch.setattr(
+        "keepstep.checkpoint.load.fill", lambda shards, _: [s.tensor.copy_(state[s.name]) for s in shards]
+    )
+    return engine.model, lambda name, merge=False: export(run, run.path, tmp_path / name, "float32", merge)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from keepstep.run.folder import RunFolder
 from keepstep.trainer.data.batches import Batches
-from keepstep.trainer.model import export, lora, nf4, peft
+from keepstep.trainer.export.decoder import DecoderExporter
+from keepstep.trainer.export.main import export
+from keepstep.trainer.model import lora, nf4
 from keepstep.trainer.model.loss import IGNORE
 from keepstep.world import World
 from tests.models import fine_tuning
@@ -33,7 +36,7 @@ def samples_of(batch):
 def test_our_losses_are_pefts_from_the_same_adapter_and_batches(tmp_path):
     config = configure("adapter=lora adapter.rank=4", base=fine_tuning(tmp_path))
     engine = fresh(ALONE, config)
-    peft.write(tmp_path, config, weights_of(engine))
+    DecoderExporter(RunFolder(tmp_path), config).write_adapter(tmp_path, weights_of(engine))
     theirs = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path, is_trainable=True
     )
@@ -108,15 +111,15 @@ def test_an_adapter_survives_a_kill_bit_for_bit_and_exports_with_our_logits(new_
     for name, tensor in weights_of(engine).items():
         tensor.copy_(run.tensors()[f"model/{name}"])
     for name in ("adapter", "merged"):
-        export.export(run.folder, run.checkpoints()[6], tmp_path / name, "float32", merge=name == "merged")
+        export(run.folder, run.checkpoints()[6], tmp_path / name, "float32", merge=name == "merged")
     ids, load = torch.randint(323, (1, 40)), AutoModelForCausalLM.from_pretrained
     ours = engine.model(ids)
     torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, ours, rtol=0, atol=1e-5)
     adapted = PeftModel.from_pretrained(load(tmp_path / "base").eval(), tmp_path / "adapter")(ids).logits
     gap, moved = ((adapted - other).norm() for other in (ours, load(tmp_path / "base")(ids).logits))
     assert gap < (0.5 if "qlora" in layout else 1e-5) * moved  # here PEFT has the base that was not quantized
-    export.export(run.folder, run.checkpoints()[4], tmp_path / "earlier", "float32", merge=True)
-    export.export(run.folder, run.checkpoints()[6], tmp_path / "mean", "float32", True, [run.checkpoints()[4]])
+    export(run.folder, run.checkpoints()[4], tmp_path / "earlier", "float32", merge=True)
+    export(run.folder, run.checkpoints()[6], tmp_path / "mean", "float32", True, [run.checkpoints()[4]])
     first, last, mean = (load(tmp_path / name).state_dict() for name in ("earlier", "merged", "mean"))
     torch.testing.assert_close(mean, {name: (first[name] + last[name]) / 2 for name in last}, rtol=0, atol=1e-6)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "merged")

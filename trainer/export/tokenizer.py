@@ -1,5 +1,6 @@
 """Puts the run's tokenizer into an export, and checks it as the export's users will load it."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -8,8 +9,22 @@ from typing import Any
 from keepstep.errors import RunError
 from keepstep.run import files
 from keepstep.trainer import tokenizer_files
+from keepstep.trainer.config import Config
 
 _PROBE = "The  2024 fords weren't dry.\n\n\tdef f(x):  return 1234567 # é e\u0301 中文 🙂 "
+
+
+def export(saved: Path, folder: Path, config: Config, is_adapter: bool) -> None:
+    """Writes the tokenizer in `saved` to the export, and its special tokens to the export's configs."""
+    tokenizer = write(saved, folder)
+    # The token that ends a reply. Only a run with fine-tuning data has one.
+    reply_ends = files.read_json(saved / "generation_config.json").get("eos_token_id", [])
+    _write_special_tokens(folder, config, tokenizer, reply_ends)
+    if reply_ends and is_adapter:
+        print(
+            f"Replies end with {tokenizer.convert_ids_to_tokens(reply_ends[0])}. PEFT does not read the adapter's "
+            f"generation_config.json, so call generate(eos_token_id={reply_ends[0]})."
+        )
 
 
 def write(saved: Path, folder: Path) -> Any:
@@ -34,9 +49,18 @@ def write(saved: Path, folder: Path) -> Any:
     )
 
 
-def stop_tokens(saved: Path) -> list[int]:
-    """The id of the token that ends a reply, as a list. Empty if the run has no fine-tuning data."""
-    return list(files.read_json(saved / "generation_config.json").get("eos_token_id", []))
+def _write_special_tokens(folder: Path, config: Config, tokenizer: Any, reply_ends: list[int]) -> None:
+    """Writes the special token ids. Generation stops at the source's stop tokens, and at the one that ends a reply."""
+    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    generation = {}
+    if config.model.is_pretrained:
+        generation = files.read_json(Path(config.resolved.weights or "", "generation_config.json"))
+    elif not config.model.custom:
+        (folder / "config.json").write_text(json.dumps(files.read_json(folder / "config.json") | ids, indent=2))
+    stops = generation.get("eos_token_id") or []
+    stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id, *reply_ends]
+    generation = ids | generation | {"eos_token_id": list(dict.fromkeys(stops))}
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
 
 
 def _difference(ours: Any, folder: Path) -> str | None:

@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from keepstep.errors import RunError, UserError
 from keepstep.launch.records import configs
 from keepstep.run.folder import RunFolder
-from keepstep.trainer.model import export
+from keepstep.trainer.export import weight_files
+from keepstep.trainer.export.main import export
 from keepstep.trainer.model.decoder import Decoder
 from tests.harness import keepstep
 
@@ -33,19 +34,19 @@ def test_a_tied_and_stretched_model_exports_in_shards(new_run, tmp_path, monkeyp
     run = new_run("model.tie_embeddings=true", "model.rope_scaling=8", "parallel=fsdp", "launcher.procs_per_node=2")
     run.complete("precision=bf16", "optim.lr=0.02")
     assert run.curve()[30]["loss"] < 3.5
-    monkeypatch.setattr(export, "SHARD_VALUES", 5000)
-    export.export(run.folder, run.checkpoints()[30], tmp_path / "out", "float32")
+    monkeypatch.setattr(weight_files, "SHARD_VALUES", 5000)
+    export(run.folder, run.checkpoints()[30], tmp_path / "out", "float32")
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 2
     assert_gives_our_logits(run, tmp_path / "out")
     with pytest.raises(UserError, match="not an empty folder"):
-        export.export(run.folder, run.checkpoints()[30], tmp_path / "out", "float32")
+        export(run.folder, run.checkpoints()[30], tmp_path / "out", "float32")
 
 
 def test_qk_norm_and_the_initial_scale_train_and_export(new_run, tmp_path):
     run = new_run("model.qk_norm=true", "model.init_std=0.1", "train.steps=2").complete()
     assert run.tensors()["model/lm_head.weight"].std().item() == pytest.approx(0.1, rel=0.05)
     assert "model/layers.0.self_attn.q_norm.weight" in run.tensors()
-    export.export(run.folder, run.checkpoints()[2], tmp_path / "out", "float32")
+    export(run.folder, run.checkpoints()[2], tmp_path / "out", "float32")
     assert_gives_our_logits(run, tmp_path / "out")
 
 
@@ -54,7 +55,7 @@ def test_a_decoder_that_was_edited_is_not_exported_as_a_llama(undisturbed, tmp_p
     decoder, checkpoint = run.code / "keepstep/trainer/model/decoder.py", undisturbed().checkpoints()[30]
     decoder.write_text(decoder.read_text().replace("F.silu(", "F.relu("))
     with pytest.raises(RunError, match="logits that differ from the run's"):
-        export.export(run, checkpoint, tmp_path / "out", "bfloat16")
+        export(run, checkpoint, tmp_path / "out", "bfloat16")
     assert not (tmp_path / "out").exists()
-    export.export(run, checkpoint, tmp_path / "out", "bfloat16", check=False)
+    export(run, checkpoint, tmp_path / "out", "bfloat16", check=False)
     assert (tmp_path / "out/model.safetensors").exists()

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from keepstep.errors import RunError
 from keepstep.trainer import tokenizer_files
 from keepstep.trainer.data import tokenizer
-from keepstep.trainer.model import export_tokenizer
+from keepstep.trainer.export.tokenizer import write
 from tests.models import CHATML, save_tokenizer
 
 TEXT = "In 2024,  the ford  wasn't dry.\n<|end|> é"
@@ -23,7 +23,7 @@ def exported(home, coder, family):
     (home / "out").mkdir(parents=True)
     coder.save(home / "saved", chat=True)
     (home / "out/config.json").write_text(json.dumps({"model_type": family}))
-    export_tokenizer.write(home / "saved", home / "out")
+    write(home / "saved", home / "out")
     return home / "out"
 
 
@@ -44,7 +44,7 @@ def test_a_tokenizer_that_cannot_be_written_rightly_fails_the_export(tmp_path, m
     (tmp_path / "out").mkdir()
     (tmp_path / "out/config.json").write_text('{"model_type": "qwen2"}')
     with pytest.raises(RunError, match="a probe text gives the ids"):
-        export_tokenizer.write(tmp_path / "saved", tmp_path / "out")
+        write(tmp_path / "saved", tmp_path / "out")
 
 
 def test_a_class_that_does_not_fit_its_vocabulary_is_noticed_and_set_aside(tmp_path, capsys):
