@@ -16,13 +16,11 @@ from keepstep.run import storage
 from keepstep.run.folder import RunFolder
 from keepstep.run.storage import Waiter
 from keepstep.session import WorkerContext
+from keepstep.trainer import initial_weights
 from keepstep.trainer.config import Config
 from keepstep.trainer.data import order
 from keepstep.trainer.data.batches import Batches
-from keepstep.trainer.external import weights as external
 from keepstep.trainer.external.wrapper import ExternalModel
-from keepstep.trainer.model import pretrained
-from keepstep.trainer.model.init import initialize
 from keepstep.trainer.parallel.engine import Engine
 
 
@@ -88,23 +86,13 @@ def parent_state(run: RunFolder, waiter: Waiter, shards: list[TensorShard], with
 def load_frozen(config: Config, engine: Engine, waiter: Waiter | None = None) -> None:
     """Loads the weights that do not train. Every attempt must, since checkpoints hold only the trained weights."""
     if isinstance(engine.model, ExternalModel):
-        external.fill_buffers(engine.model.module, config, waiter)
-        if not all(weight.requires_grad for weight in engine.model.parameters()):
-            external.fill(engine.frozen(), config, waiter)
-    elif config.adapter.kind != "none":
-        pretrained.fill(engine.frozen(), config, waiter)
+        initial_weights.fill_buffers(engine.model.module, config, waiter)
+    if not all(weight.requires_grad for weight in engine.model.parameters()):
+        initial_weights.fill(engine.frozen(), config, waiter)
 
 
-def first_weights(config: Config, pieces: list[TensorShard], waiter: Waiter | None = None) -> None:
-    if config.model.is_external:
-        external.fill(_weights(pieces), config, waiter)
-        return
-    known = config.model.tensors if config.model.source else {}  # an adapter's own tensors are not among them
-    if stored := [shard for shard in _weights(pieces) if shard.name.removeprefix(WEIGHTS) in known]:
-        pretrained.fill(stored, config, waiter)
-    for shard in _weights(pieces):
-        if shard.name.removeprefix(WEIGHTS) not in known:
-            initialize(shard, config.run.seed, config.model.n_layers, config.model.init_std)
+def first_weights(config: Config, shards: list[TensorShard], waiter: Waiter | None = None) -> None:
+    initial_weights.fill(_weights(shards), config, waiter)
 
 
 def _weights(shards: list[TensorShard]) -> list[TensorShard]:

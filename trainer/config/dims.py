@@ -8,6 +8,7 @@ from keepstep.trainer.config import Config
 
 SCALE_BLOCKS = {"mxfp8": 32, "nvfp4": 16}  # the number of values that share one scale
 TILE = 128  # the MXFP8 and NVFP4 kernels need each matrix dimension to be a multiple of this
+FP8_WIDTH = 2048  # the layer width from which FP8's faster matmul outweighs the cost of its casts
 
 _MICRO_TOKENS = 8192
 _PASSES_PER_STAGE = 4  # keeps a pipeline's bubble under a fifth of the step
@@ -113,7 +114,7 @@ def fp8_layers(config: Config) -> list[str]:
     """
     if config.resolved.survey:
         return config.resolved.survey.narrow
-    least, tp = config.precision.min_width or min(config.model.dim, 2048), config.parallel.tp
+    least, tp = config.precision.min_width or min(config.model.dim, FP8_WIDTH), config.parallel.tp
     return [
         name
         for name, (inputs, outputs, _, split, _) in config.model.linears.items()

@@ -1,6 +1,7 @@
 """The part of the built-in trainer's config that each launch works out. Users do not set it."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from keepstep.launch.config import resolved
 
@@ -52,3 +53,8 @@ class Resolved(resolved.Resolved):
     survey: Survey | None = None
     # Whether the user set the precision; if not, the first launch chose it for the device.
     precision_is_named: bool | None = None
+
+    @property
+    def source_folder(self) -> Path:
+        """`weights` as a path. It has a meaning only if there is a model.source."""
+        return Path(self.weights or "")

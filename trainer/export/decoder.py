@@ -17,18 +17,19 @@ from torch import Tensor
 from keepstep.errors import UserError
 from keepstep.run import files, storage
 from keepstep.run.folder import RunFolder
+from keepstep.trainer import initial_weights
 from keepstep.trainer.config import Config
 from keepstep.trainer.config.shape import Shapes
 from keepstep.trainer.export import check, peft, weight_files
 from keepstep.trainer.export.weights import Weights, whole_shard
-from keepstep.trainer.model import hf, pretrained
+from keepstep.trainer.model import hf
 
 _PACKAGES = ("keepstep", "trainer")
 _DECODERS = ("keepstep.trainer.model.decoder", "trainer.model.decoder")  # the second is its name before version 0.2.0
 
 
 class DecoderExporter:
-    """`trained`, `quantized` and `read_base` are as in `Weights`."""
+    """`trained` and `quantized` are as in `Weights`."""
 
     def __init__(self, run: RunFolder, config: Config) -> None:
         self._run, self._config = run, config
@@ -36,7 +37,6 @@ class DecoderExporter:
         self.trained = model.tensors if adapter.kind == "none" else adapter.tensors(model)
         linears = tuple(f".{layer}.weight" for layer in model.linears)
         self.quantized = {name for name in model.tensors if adapter.kind == "qlora" and name.endswith(linears)}
-        self.read_base = partial(pretrained.read, config)
 
     def write_model(self, folder: Path, weights: Weights) -> None:
         model, seq_len, source = self._config.model, self._config.data.seq_len, self._config.resolved.weights
@@ -67,7 +67,7 @@ class DecoderExporter:
         rows = {}
         for name in adapter.row_tables(model):  # PEFT's rows replace the base model's, while ours are added to them
             base = torch.empty(model.vocab, model.dim)
-            pretrained.fill([whole_shard(f"{name}.weight", base)], config)
+            initial_weights.fill([whole_shard(f"{name}.weight", base)], config)
             rows[self._path_of(name)] = base[list(map(int, adapter.tokens))] + trained[f"{name}_rows.delta"]
         peft.write(folder, config, settings, factors, tables, rows)
 
@@ -96,7 +96,7 @@ class DecoderExporter:
         return stored
 
     def _fused(self, factors: peft.Factors) -> peft.Factors:
-        """The factors by Hugging Face's layers. GPT-2 fuses q, k and v, so their updates become one of a higher rank."""
+        """The factors by Hugging Face's layers. GPT-2 fuses q, k and v, so their updates become one of higher rank."""
         all_a, all_b = defaultdict(list), defaultdict(list)
         for layer, (a, b) in factors.items():
             place = hf.place(self._config.model, f"{layer}.weight")

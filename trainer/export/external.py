@@ -11,17 +11,17 @@ from torch import Tensor
 
 from keepstep.errors import UserError
 from keepstep.run.folder import RunFolder
+from keepstep.trainer import initial_weights
 from keepstep.trainer.config import Config
 from keepstep.trainer.config.shape import Shapes
 from keepstep.trainer.export import peft, weight_files
 from keepstep.trainer.export.weights import Weights
 from keepstep.trainer.external import adapter, building
-from keepstep.trainer.external import weights as initial_weights
 from keepstep.trainer.external.wrapper import call, logits_of
 
 
 class ExternalExporter:
-    """`trained`, `quantized` and `read_base` are as in `Weights`."""
+    """`trained` and `quantized` are as in `Weights`."""
 
     def __init__(self, run: RunFolder, config: Config) -> None:
         if config.model.custom or config.loss.custom:
@@ -33,14 +33,13 @@ class ExternalExporter:
         as_trained = self._model.weights().items()
         self.trained: Shapes = {name: tuple(weight.shape) for name, weight in as_trained if weight.requires_grad}
         self.quantized = {name for name, weight in as_trained if weight.dtype == torch.uint8}
-        self.read_base = partial(initial_weights.read, config)
 
     def write_model(self, folder: Path, weights: Weights) -> None:
         if self._config.model.custom:
             save_file(self._state_dict(weights), folder / "model.safetensors", {"format": "pt"})
             return
         weight_files.write(folder, self._shapes, partial(self._as_stored, weights))
-        settings, source = self._module.config, Path(self._config.resolved.weights or "")
+        settings, source = self._module.config, self._config.resolved.source_folder
         settings.dtype, settings.architectures = weights.dtype, [type(self._module).__name__]
         for key in ("quantization_config", *(() if self._config.model.trust_remote_code else ("auto_map",))):
             vars(settings).pop(key, None)
@@ -54,7 +53,7 @@ class ExternalExporter:
             raise UserError(f"{problem}. Export it with --merge.")
         factors = peft.factors_in(trained)
         names: dict[object, str] = {weight: name for name, weight in self._model.weights().items()}
-        layers = adapter.whole_tables(self._model, self._config)
+        layers = adapter.whole_tables(self._model, self._config.adapter)
         tables = {path: trained[names[layer.weight]] for path, layer in layers.items()}
         peft.write(folder, self._config, {"target_modules": list(factors)}, factors, tables, rows={})
 

@@ -13,6 +13,7 @@ from keepstep.checkpoint.reader import Reader
 from keepstep.errors import UserError
 from keepstep.launch.records import configs
 from keepstep.run.folder import RunFolder
+from keepstep.trainer import initial_weights
 from keepstep.trainer.config import Config
 from keepstep.trainer.export import peft, tokenizer
 from keepstep.trainer.export.check import compare_logits
@@ -39,6 +40,7 @@ def export(
     config = configs.read_as(Config, run)
     is_adapter = config.adapter.kind != "none" and not merge
     check = check and not config.model.custom  # transformers cannot load a user's own model
+    torch_dtype = getattr(torch, dtype)
     refuse_used(out)
     if is_adapter and earlier:
         raise UserError("The mean of several adapters' factors is not the mean of their updates. Add --merge.")
@@ -47,9 +49,8 @@ def export(
         hf_import.quietly()
 
     exporter = ExternalExporter(run, config) if config.model.is_external else DecoderExporter(run, config)
-    weights = Weights(
-        checkpoints, config.adapter, exporter.trained, exporter.quantized, exporter.read_base, getattr(torch, dtype)
-    )
+    read_base = partial(initial_weights.read, config)
+    weights = Weights(checkpoints, config.adapter, exporter.trained, exporter.quantized, read_base, torch_dtype)
     with drafting(out) as draft:
         if is_adapter:
             # The adapter is checked in fp32, so that rounding cannot hide a bug. PEFT applies QLoRA's adapter to the
@@ -58,8 +59,8 @@ def export(
             exporter.write_adapter(draft, weights.read(exporter.trained))
         else:
             exporter.write_model(draft, weights)
-        tokenizer.export(run.tokenizer, draft, config, is_adapter)
+        tokenizer.export(run.tokenizer, draft, config.model, config.resolved.source_folder, is_adapter)
         if check:
             compare_logits(config, draft, partial(exporter.logits, weights))
         if is_adapter:
-            peft.cast(draft, getattr(torch, dtype))
+            peft.cast(draft, torch_dtype)

@@ -9,17 +9,20 @@ from typing import Any
 from keepstep.errors import RunError
 from keepstep.run import files
 from keepstep.trainer import tokenizer_files
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Model
 
 _PROBE = "The  2024 fords weren't dry.\n\n\tdef f(x):  return 1234567 # é e\u0301 中文 🙂 "
 
 
-def export(saved: Path, folder: Path, config: Config, is_adapter: bool) -> None:
-    """Writes the tokenizer in `saved` to the export, and its special tokens to the export's configs."""
+def export(saved: Path, folder: Path, model: Model, source: Path, is_adapter: bool) -> None:
+    """Writes the tokenizer in `saved` to the export, and its special tokens to the export's configs.
+
+    `source` is the folder of the pretrained model, if there is one.
+    """
     tokenizer = write(saved, folder)
     # The token that ends a reply. Only a run with fine-tuning data has one.
     reply_ends = files.read_json(saved / "generation_config.json").get("eos_token_id", [])
-    _write_special_tokens(folder, config, tokenizer, reply_ends)
+    _write_special_tokens(folder, model, source, tokenizer, reply_ends)
     if reply_ends and is_adapter:
         print(
             f"Replies end with {tokenizer.convert_ids_to_tokens(reply_ends[0])}. PEFT does not read the adapter's "
@@ -49,13 +52,13 @@ def write(saved: Path, folder: Path) -> Any:
     )
 
 
-def _write_special_tokens(folder: Path, config: Config, tokenizer: Any, reply_ends: list[int]) -> None:
+def _write_special_tokens(folder: Path, model: Model, source: Path, tokenizer: Any, reply_ends: list[int]) -> None:
     """Writes the special token ids. Generation stops at the source's stop tokens, and at the one that ends a reply."""
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     generation = {}
-    if config.model.is_pretrained:
-        generation = files.read_json(Path(config.resolved.weights or "", "generation_config.json"))
-    elif not config.model.custom:
+    if model.is_pretrained:
+        generation = files.read_json(source / "generation_config.json")
+    elif not model.custom:
         (folder / "config.json").write_text(json.dumps(files.read_json(folder / "config.json") | ids, indent=2))
     stops = generation.get("eos_token_id") or []
     stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id, *reply_ends]

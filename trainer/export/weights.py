@@ -1,6 +1,6 @@
 """Reads the weights to export: those of a checkpoint or the mean of several, with any adapter merged into its base."""
 
-from collections.abc import Container
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +20,7 @@ class Weights:
     adapter: Adapter
     trained: Shapes  # the tensors that a checkpoint holds; all other weights are frozen
     quantized: Container[str]  # the frozen weights that QLoRA has rounded to NF4
-    read_base: pretrained.ReadWeights  # reads frozen weights
+    read_base: Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]  # yields the frozen weights that are named
     dtype: torch.dtype
 
     def read(self, shapes: Shapes) -> dict[str, Tensor]:

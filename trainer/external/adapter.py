@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Adapter, Precision
 from keepstep.trainer.external.wrapper import ExternalModel
 from keepstep.trainer.model import lora
 
-FACTORS = (".lora_A", ".lora_B")
 _MAMBAS = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
 
 
@@ -21,32 +20,19 @@ class Adapted(lora.Adapted):
         return torch.rand(x.shape, device=x.device) >= self.dropout if self.training and self.dropout else None
 
 
-def adapt(model: ExternalModel, config: Config) -> None:
-    """Freezes the model and adds its adapters, as `lora.adapt` does for our decoder."""
-    adapter, survey = config.adapter, config.resolved.survey
-    if adapter.kind == "none" or not survey:
-        return
-    whole = {table.weight for table in whole_tables(model, config).values()}
-    for weight in (weight for weight in model.parameters() if weight not in whole):
-        weight.requires_grad_(False)
-        weight.data = weight.data.to(torch.float32 if config.precision.kind == "fp32" else torch.bfloat16)
-    for block in model.blocks:
-        for path, layer in list(block.named_modules()):
-            name = path.rpartition(".")[2]
-            if (
-                name in survey.linears
-                and type(layer) is nn.Linear
-                and (adapter.adapts(name) or adapter.kind == "qlora")
-            ):
-                block.set_submodule(path, Adapted(layer, adapter, name, 0))
+def adapt(model: ExternalModel, linears: list[str], adapter: Adapter, precision: Precision) -> None:
+    """Freezes the model and adds the adapter. `linears` names the layers that may be replaced."""
+    if adapter.kind != "none":
+        lora.freeze(model, precision, but=whole_tables(model, adapter).values())
+        lora.replace_linears(model.blocks, linears, adapter, Adapted)
 
 
-def whole_tables(model: ExternalModel, config: Config) -> dict[str, nn.Module]:
+def whole_tables(model: ExternalModel, adapter: Adapter) -> dict[str, nn.Module]:
     """The tables (embedding and head) that train in full, by module path. Tied tables train together."""
-    if not config.adapter.modules_to_save:
+    if not adapter.modules_to_save:
         return {}
     tables = {"embed_tokens": model.embedding, "lm_head": model.module.get_output_embeddings()}
-    trained = {tables[name].weight for name in config.adapter.modules_to_save}
+    trained = {tables[name].weight for name in adapter.modules_to_save}
     chosen = [table for table in tables.values() if table.weight in trained]
     return {path: layer for path, layer in model.module.named_modules() if layer in chosen}
 

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from keepstep.errors import UserError
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Config, Model
 from keepstep.trainer.external import adapter
 from keepstep.trainer.external.wrapper import ExternalModel
 from keepstep.trainer.model import hf_import, stored
@@ -28,12 +28,13 @@ _LARGE = 2**27  # a tensor with at least this many values is assumed to be a wei
 
 def wrapped(config: Config) -> ExternalModel:
     """The model as it trains. It needs `resolved.survey`."""
-    assert config.resolved.survey
-    model = ExternalModel(module(config), config, objective(config.loss))
+    survey = config.resolved.survey
+    assert survey
+    model = ExternalModel(module(config), survey, config.model, config.precision, objective(config.loss))
     for name, weight in model.weights().items():
-        if f"{name}.".startswith(tuple(f"{path}." for path in config.resolved.survey.unused)):
+        if f"{name}.".startswith(tuple(f"{path}." for path in survey.unused)):
             weight.requires_grad_(False)
-    adapter.adapt(model, config)
+    adapter.adapt(model, survey.linears, config.adapter, config.precision)
     return model
 
 
@@ -70,7 +71,11 @@ def module(
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        built = _custom(config) if config.model.custom else _of_transformers(config, options or {})
+        built = (
+            _custom(config.model, config.data.seq_len)
+            if config.model.custom
+            else _of_transformers(config, options or {})
+        )
     if made is not None:
         made += placed
     return built
@@ -100,7 +105,7 @@ def settings(config: Config) -> Any:
     hf_import.quietly()
     from transformers import AutoConfig
 
-    model, source = config.model, Path(config.resolved.weights or "")
+    model, source = config.model, config.resolved.source_folder
     if model.trust_remote_code:
         if model.source == str(source) and not str(model.revision).startswith(stored.description_hash(source)):
             raise UserError(f"The code or config.json in {source} has changed since the run began")
@@ -141,12 +146,11 @@ def checked_settings(config: Config) -> Any:
     if has_code:
         problem = f"the code in {model.source}'s auto_map is not run without model.trust_remote_code=true"
         print(f"Warning: {problem}. It trains as transformers' own {kind}.", file=sys.stderr)
-    _check_settings(found.get_text_config(), config)
+    _check_settings(found.get_text_config(), str(model.source), config.data.seq_len)
     return found
 
 
-def _check_settings(text: Any, config: Config) -> None:
-    source, seq_len = config.model.source, config.data.seq_len
+def _check_settings(text: Any, source: str, seq_len: int) -> None:
     most, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None)
     if isinstance(most, int) and 0 < most < seq_len:
         if not rope:
@@ -181,10 +185,10 @@ def _of_transformers(config: Config, options: dict[str, str]) -> Any:
     return AutoModelForCausalLM.from_config(described, dtype=torch.float32, trust_remote_code=trust, **options)
 
 
-def _custom(config: Config) -> nn.Module:
-    options: dict[str, Any] = dict(config.model.custom)
+def _custom(model: Model, seq_len: int) -> nn.Module:
+    options: dict[str, Any] = dict(model.custom)
     function = pkgutil.resolve_name(options.pop("_target_"))
-    known = {"vocab_size": config.model.vocab, "seq_len": config.data.seq_len}
+    known = {"vocab_size": model.vocab, "seq_len": seq_len}
     wanted = {name: value for name, value in known.items() if name in inspect.signature(function).parameters}
     built = function(**wanted | options)
     if not isinstance(built, nn.Module):

@@ -78,9 +78,7 @@ class Source:
         for name, entries in self._plain.items():
             if name in weights and entries[0].dtype not in _FLOATS:
                 raise UserError(f"In {self._folder}, {name} is {entries[0].dtype}. Quantized weights cannot train.")
-            if not stored.are_alike(entries):
-                problem = f"{self._folder} has tie_word_embeddings, but {entries[0].name} and {entries[1].name} differ"
-                raise UserError(f"{problem}. Set that to false in its config.json.")
+            stored.check_tied(entries)
         expected = (*_LEFTOVERS, *(self._module._keys_to_ignore_on_load_unexpected or ()))
         return [name for name in self._unplaced if not any(re.search(pattern, name) for pattern in expected)]
 

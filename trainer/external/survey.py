@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from keepstep.errors import UserError
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Adapter, Config, Model, Precision
+from keepstep.trainer.config.dims import FP8_WIDTH
 from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.external import building, plan, trial
 from keepstep.trainer.external.adapter import why_only_merged
@@ -17,21 +18,21 @@ from keepstep.trainer.external.wrapper import ExternalModel
 from keepstep.trainer.model import nf4
 from keepstep.trainer.model.stored import Stored
 
-_WIDE_ENOUGH = 2048  # the layer width from which FP8's faster matmul outweighs the cost of its casts
 _QUERIES = ("q_proj.weight", "q_b_proj.weight")
 _FUSED_QUERIES = ("qkv_proj.weight", "query_key_value.weight", "c_attn.weight", "in_proj_weight")
 
 
 def take(config: Config) -> tuple[Survey, list[str]]:
     """Checks the model and runs its trial. Returns the survey, and the names of the trained parameters."""
+    config = replace(config, resolved=replace(config.resolved, survey=None))  # an earlier launch may have left one
     module = building.module(config)
     _check_tensors(module)
     if config.model.custom:
         _check_that_constants_repeat(config, module)
     if config.model.is_pretrained:
-        _check_source(config, module)
-    survey = trial.observe(replace(config, resolved=replace(config.resolved, survey=None)))
-    bare = ExternalModel(module, replace(config, resolved=replace(config.resolved, survey=None)))
+        _check_source(config.model, config.resolved.source_folder, module)
+    survey = trial.observe(config)
+    bare = ExternalModel(module, Survey(), config.model, config.precision)
     if survey.unused:
         print(f"Note: text never reaches {', '.join(survey.unused[:4])}, which is therefore frozen.", file=sys.stderr)
     train = config.train
@@ -39,10 +40,10 @@ def take(config: Config) -> tuple[Survey, list[str]]:
         problem = "torch cannot compile a recomputed block whose router's logits transformers records"
         print(f"Warning: with train.recompute, this mixture's blocks are not compiled: {problem}.", file=sys.stderr)
     linears = _linears(bare, survey)
-    _check_adapter(config, bare, linears)
+    _check_adapter(config.adapter, str(config.model.source), bare, linears)
     if config.parallel.tp > 1:
         plan.check(bare, config.parallel.tp, str(config.model.source))
-    survey = replace(survey, narrow=_narrow(config, bare, linears))
+    survey = replace(survey, narrow=_fp8_layers(config.precision, config.parallel.tp, bare, linears))
 
     model = building.wrapped(replace(config, resolved=replace(config.resolved, survey=survey)))
     if reason := why_only_merged(model):
@@ -56,7 +57,7 @@ def take(config: Config) -> tuple[Survey, list[str]]:
         parameters=sum(weight.numel() for weight in bare.parameters()),
         trained=sum(trained.values()),
         hidden=sum(trained.get(name, 0) for name in model.hidden_matrices()),
-        active=_active_weights(config, bare, survey),
+        active=_active_weights(bare, config.model.vocab, survey.experts_per_token),
         attention_width=_attention_width(bare),
     )
     return survey, list(trained)
@@ -87,11 +88,11 @@ def _check_that_constants_repeat(config: Config, module: nn.Module) -> None:
         raise trial.Unfit(f"its {name} differs each time that it is built. Draw it from torch's generator")
 
 
-def _check_source(config: Config, module: nn.Module) -> None:
-    tables = {name for name, weight in module.named_parameters() if weight.shape[0] == config.model.vocab}
-    unplaced = Source(Stored(Path(config.resolved.weights or "")), module).check(grown=tables)
+def _check_source(model: Model, folder: Path, module: nn.Module) -> None:
+    tables = {name for name, weight in module.named_parameters() if weight.shape[0] == model.vocab}
+    unplaced = Source(Stored(folder), module).check(grown=tables)
     if unplaced:
-        problem = f"{type(module).__name__} has no place for {len(unplaced)} of the weights of {config.model.source}"
+        problem = f"{type(module).__name__} has no place for {len(unplaced)} of the weights of {model.source}"
         print(f"Warning: {problem}, such as {unplaced[0]}. They are left out, also of the export.", file=sys.stderr)
 
 
@@ -100,29 +101,28 @@ def _linears(model: ExternalModel, survey: Survey) -> list[tuple[str, nn.Linear]
     return [(name, layer) for name, layer in layers if name in survey.linears and type(layer) is nn.Linear]
 
 
-def _check_adapter(config: Config, model: ExternalModel, linears: list[tuple[str, nn.Linear]]) -> None:
-    adapter, names = config.adapter, dict(linears)
+def _check_adapter(adapter: Adapter, source: str, model: ExternalModel, linears: list[tuple[str, nn.Linear]]) -> None:
+    names = dict(linears)
     if adapter.kind == "none":
         return
     if not names:
-        raise UserError(f"The blocks of {config.model.source} have no torch.nn.Linear to adapt. Try adapter=none.")
+        raise UserError(f"The blocks of {source} have no torch.nn.Linear to adapt. Try adapter=none.")
     if not adapter.targets or set(adapter.targets) - {"all", *names}:
         raise UserError(f"adapter.targets must be all, or some of this model's {', '.join(names)}.")
-    if adapter.kind == "qlora" and (
-        odd := [layer.in_features for _, layer in linears if layer.in_features % nf4.BLOCK]
-    ):
+    odd = [layer.in_features for _, layer in linears if layer.in_features % nf4.BLOCK]
+    if adapter.kind == "qlora" and odd:
         raise UserError(f"NF4 takes widths in multiples of 64, and this model has {odd[0]}. Try adapter=lora.")
     if _expert_stacks(model):
         print("Note: the experts and their routers stay frozen, and are never quantized.", file=sys.stderr)
 
 
-def _narrow(config: Config, model: ExternalModel, linears: list[tuple[str, nn.Linear]]) -> list[str]:
+def _fp8_layers(precision: Precision, tp: int, model: ExternalModel, linears: list[tuple[str, nn.Linear]]) -> list[str]:
     """Like `dims.fp8_layers`, for an external model. Its width is taken to be its linear layers' commonest size."""
-    if config.precision.kind != "fp8":
+    if precision.kind != "fp8":
         return []
     widths = [size for _, layer in linears for size in layer.weight.shape]
-    least = config.precision.min_width or min(max(widths, key=widths.count, default=0), _WIDE_ENOUGH)
-    unit = 16 * config.parallel.tp
+    least = precision.min_width or min(max(widths, key=widths.count, default=0), FP8_WIDTH)
+    unit = 16 * tp
     unfit = {name for name, layer in linears if any(size < least or size % unit for size in layer.weight.shape)}
     if _expert_stacks(model):
         print("Note: the experts stay in BF16.", file=sys.stderr)
@@ -134,12 +134,12 @@ def _expert_stacks(model: ExternalModel) -> list[nn.Parameter]:
     return [weights[name] for name in model.hidden_matrices() if weights[name].ndim == 3]
 
 
-def _active_weights(config: Config, model: ExternalModel, survey: Survey) -> int:
+def _active_weights(model: ExternalModel, vocab: int, experts_per_token: int) -> int:
     weights = model.weights()
     total = sum(weights[name].numel() for name in model.hidden_matrices())
-    for stack in _expert_stacks(model) if survey.experts_per_token else ():
-        total -= stack[0].numel() * max(0, len(stack) - survey.experts_per_token)
-    heads = [weight.numel() for weight in weights.values() if weight.shape[0] == config.model.vocab]
+    for stack in _expert_stacks(model) if experts_per_token else ():
+        total -= stack[0].numel() * max(0, len(stack) - experts_per_token)
+    heads = [weight.numel() for weight in weights.values() if weight.shape[0] == vocab]
     return total + max(heads, default=0)
 
 

@@ -40,23 +40,18 @@ def observe(config: Config) -> Survey:
     """The fields of a survey that only running the model can give."""
     trial = _Trial(config)
     with _FewRows():
-        return _observe(config, trial)
-
-
-def _observe(config: Config, trial: "_Trial") -> Survey:
-    survey = Survey(attention=trial.attention)
-    survey = replace(survey, unused=trial.unused())
-    trial.keep_first_blocks()
-    trial.check_that_it_is_causal()
-    trial.check_that_buffers_are_constant()
-    survey = replace(survey, nondeterministic=trial.nondeterministic_operators())
-    linears = trial.called_linears()
-    survey = replace(survey, linears=list(linears), autocast_linears=[name for name in linears if linears[name]])
-    if config.model.custom:
-        return survey
-    survey = replace(survey, isolates=trial.isolates())
-    survey = trial.with_experts(trial.with_final_logits(survey))
-    return trial.with_our_attention(survey, config.data.seq_len)
+        survey = Survey(attention=trial.attention, unused=trial.unused())
+        trial.keep_first_blocks()
+        trial.check_that_it_is_causal()
+        trial.check_that_buffers_are_constant()
+        survey = replace(survey, nondeterministic=trial.nondeterministic_operators())
+        linears = trial.called_linears()
+        survey = replace(survey, linears=list(linears), autocast_linears=[name for name in linears if linears[name]])
+        if config.model.custom:
+            return survey
+        survey = replace(survey, isolates=trial.isolates())
+        survey = trial.with_experts(trial.with_final_logits(survey))
+        return trial.with_our_attention(survey, config.data.seq_len)
 
 
 class _FewRows(TorchFunctionMode):

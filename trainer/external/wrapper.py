@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Model, Precision
 from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.external import attention as external_attention
 from keepstep.trainer.model import attention, lora
@@ -20,13 +20,15 @@ from keepstep.trainer.model.loss import IGNORE, HeadLoss, TokenLosses, logits_at
 class ExternalModel(nn.Module):
     first = last = True  # an external model is never split into pipeline stages
 
-    def __init__(self, module: Any, config: Config, training_loss: TokenLosses = token_losses) -> None:
+    def __init__(
+        self, module: Any, survey: Survey, model: Model, precision: Precision, training_loss: TokenLosses = token_losses
+    ) -> None:
         super().__init__()
         self.module = module
         self.blocks = blocks_of(module)
-        self._survey = survey = config.resolved.survey or Survey()
-        self._is_custom, self._vocab = bool(config.model.custom), config.model.vocab
-        self._is_half = config.precision.kind != "fp32"
+        self._survey = survey
+        self._is_custom, self._vocab = bool(model.custom), model.vocab
+        self._is_half = precision.kind != "fp32"
         self.unpacks = not survey.isolates  # if true, each packed sample is run as a separate sequence
         self.loss = HeadLoss(training_loss)
         self._head_inputs: list[Tensor] = []

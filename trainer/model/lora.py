@@ -1,34 +1,50 @@
-"""LoRA: freezes a decoder, and adds trainable low-rank updates to its linear layers."""
+"""LoRA: freezes a model, and adds trainable low-rank updates to its linear layers."""
 
-from typing import cast
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Config, Precision
 from keepstep.trainer.config.shape import Adapter
 from keepstep.trainer.model import nf4
 from keepstep.trainer.model.keys import LARGEST, draw, mix
 
+TENSORS = (".lora_A", ".lora_B", "_rows.delta")  # how the names of an adapter's own tensors end
 
-def adapt(model: nn.Module, config: Config) -> None:
-    """Adds adapters before the weights are loaded. Frozen weights need no master copy: below fp32 they are bf16."""
-    adapter, layers = config.adapter, list(config.model.linears)
+
+def adapt(model: Any, config: Config) -> None:
+    """Adds the config's adapter to our decoder, before its weights are loaded."""
+    adapter, shape = config.adapter, config.model
     if adapter.kind == "none":
         return
-    model.requires_grad_(False).to(torch.float32 if config.precision.kind == "fp32" else torch.bfloat16)
-    for path, layer in list(model.named_modules()):
-        if (name := path.rpartition(".")[2]) in layers and (adapter.adapts(name) or adapter.kind == "qlora"):
-            model.set_submodule(path, Adapted(cast(nn.Linear, layer), adapter, name, layers.index(name)))
-    for name in adapter.whole_tables(config.model):
-        if table := getattr(model, name):  # a pipeline stage may lack the embedding or the head
-            table.float().requires_grad_(True)
-    for name in adapter.row_tables(config.model):
-        if table := getattr(model, name):
-            setattr(
-                model, f"{name}_rows", TokenRows(list(map(int, adapter.tokens)), config.model.dim, table.weight.device)
-            )
+    # A pipeline stage may lack the embedding or the head.
+    tables = {name: table for name in shape.tables if (table := getattr(model, name))}
+    freeze(model, config.precision, but=[tables[name] for name in adapter.whole_tables(shape) if name in tables])
+    replace_linears(model.blocks, list(shape.linears), adapter, Adapted)
+    for name in adapter.row_tables(shape):
+        if name in tables:
+            rows = TokenRows(list(map(int, adapter.tokens)), shape.dim, tables[name].weight.device)
+            setattr(model, f"{name}_rows", rows)
+
+
+def freeze(model: nn.Module, precision: Precision, but: Iterable[nn.Module]) -> None:
+    """Freezes all weights but those of some layers. Frozen weights need no master copy: below fp32 they are bf16."""
+    trained = {layer.weight for layer in but}
+    for weight in set(model.parameters()) - trained:
+        weight.requires_grad_(False)
+        weight.data = weight.data.to(torch.float32 if precision.kind == "fp32" else torch.bfloat16)
+
+
+def replace_linears(blocks: Iterable[nn.Module], names: list[str], adapter: Adapter, cls: type["Adapted"]) -> None:
+    """Replaces the blocks' linear layers that have these names, if they get an update or are quantized."""
+    for block in blocks:
+        for path, layer in list(block.named_modules()):
+            name = path.rpartition(".")[2]
+            if name in names and type(layer) is nn.Linear and (adapter.adapts(name) or adapter.kind == "qlora"):
+                block.set_submodule(path, cls(layer, adapter, name, names.index(name)))
 
 
 class TokenRows(nn.Module):

@@ -64,10 +64,10 @@ class Product(torch.autograd.Function):
         return x @ dequantize(packed, x.dtype).T
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, None]:
         (packed,) = ctx.saved_tensors
         if torch.compiler.is_compiling():
             # Make this dequantization appear to depend on the gradient, or the compiler would save each dequantized
             # matrix from the forward pass. The result is unchanged: a NaN gradient gives NaN with any matrix.
-            packed = packed.masked_fill(slope.flatten()[0].isnan(), 0)
-        return slope @ dequantize(packed, slope.dtype), None
+            packed = packed.masked_fill(out_grad.flatten()[0].isnan(), 0)
+        return out_grad @ dequantize(packed, out_grad.dtype), None

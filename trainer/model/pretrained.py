@@ -1,48 +1,27 @@
 """Loads a pretrained model's weights. The files are memory-mapped, so a rank reads only the shards that it holds."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from keepstep.checkpoint.shards import WEIGHTS, TensorShard
+from keepstep.checkpoint.shards import TensorShard
 from keepstep.errors import UserError
 from keepstep.run import storage
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Model
 from keepstep.trainer.model import hf, nf4
 from keepstep.trainer.model.stored import Entry, Stored
-
-# Yields the name and the whole tensor of each weight that is named, in any order.
-ReadWeights = Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]
 
 _BLOCK = 4096  # rows that are summed at once
 
 
-def fill(shards: Iterable[TensorShard], config: Config, waiter: storage.Waiter | None = None) -> None:
-    """Fills shards of our decoder from the pretrained weights. With a `waiter`, it waits out a storage outage."""
-    fill_from(shards, partial(read, config, waiter=waiter))
-
-
-def read(config: Config, names: Collection[str], waiter: storage.Waiter | None = None) -> Iterator[tuple[str, Tensor]]:
+def read(files: Stored, model: Model, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
     """Yields these weights of our decoder, by our names and in our layout."""
-    stored = open_files(config, waiter)
     for name in names:
-        place = hf.place(config.model, name)
-        yield name, place.view(mapped(stored.find(place)))
-
-
-def fill_from(shards: Iterable[TensorShard], read_weights: ReadWeights) -> None:
-    by_name = defaultdict(list)
-    for shard in shards:
-        if shard.box.volume:
-            by_name[shard.name.removeprefix(WEIGHTS)].append(shard)
-    for name, whole in read_weights(by_name.keys()):
-        for shard in by_name[name]:
-            copy_into(shard, whole)
+        place = hf.place(model, name)
+        yield name, place.view(mapped(files.find(place)))
 
 
 def copy_into(shard: TensorShard, whole: Tensor) -> None:
@@ -68,13 +47,12 @@ def _copy_into_grown(shard: TensorShard, whole: Tensor, index: tuple[slice, ...]
         shard.tensor[len(stored_rows) :] = (total / len(whole))[index[1:]].float()
 
 
-def open_files(config: Config, waiter: storage.Waiter | None) -> Stored:
+def open_files(model: Model, folder: Path, waiter: storage.Waiter | None) -> Stored:
     """Reads the headers of the source's files. Refuses a local folder whose weights have changed.
 
     A `waiter` retries only this, since reading the weights is slow even on healthy storage. An error while reading the
     weights restarts the worker.
     """
-    folder, model = Path(config.resolved.weights or ""), config.model
 
     def unchanged() -> Stored:
         stored = Stored(folder)

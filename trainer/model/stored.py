@@ -67,12 +67,7 @@ class Stored:
                 raise UserError(f"{entry.file}: {entry.name} is {entry.dtype} {entry.shape}, not floats of {wanted}.")
             unused.pop(self._name_of(place), None)
         if head := unused.pop("lm_head.weight", None):
-            table = self.find(hf.place(shape, "embed_tokens.weight"))
-            if not are_alike([head, table]):
-                raise UserError(
-                    f"{self.folder} has tie_word_embeddings, but its lm_head differs from its embedding. "
-                    "Set that to false in its config.json."
-                )
+            check_tied([head, self.find(hf.place(shape, "embed_tokens.weight"))])
         if unused:
             raise UserError(f"{self.folder} has the weight {min(unused)}, which our {shape.family} has no place for.")
 
@@ -93,9 +88,13 @@ class Stored:
             raise UserError(f"{path} is not a complete safetensors file ({error}). Download it again.") from None
 
 
-def are_alike(entries: Sequence[Entry]) -> bool:
-    """Whether tensors begin and end with the same bytes."""
-    return len(entries) < 2 or len({_sample(e, e.start) + _sample(e, e.end - _SAMPLE) for e in entries}) == 1
+def check_tied(entries: Sequence[Entry]) -> None:
+    """Refuses stored copies of one tied weight that do not begin and end with the same bytes."""
+    if len(entries) > 1 and len({_sample(e, e.start) + _sample(e, e.end - _SAMPLE) for e in entries}) > 1:
+        raise UserError(
+            f"{entries[0].file.parent} has tie_word_embeddings, but its {entries[0].name.removesuffix('.weight')} "
+            f"differs from its {entries[1].name.removesuffix('.weight')}. Set that to false in its config.json."
+        )
 
 
 def description_hash(folder: Path) -> str:

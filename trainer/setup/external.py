@@ -65,7 +65,7 @@ def description_hash(config: Config) -> str:
     the run's stored copy.
     """
     if config.model.trust_remote_code:
-        return stored.description_hash(Path(config.resolved.weights or ""))
+        return stored.description_hash(config.resolved.source_folder)
     return xxhash.xxh3_64_hexdigest(config.resolved.transformers_config.encode())
 
 

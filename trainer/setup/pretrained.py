@@ -113,7 +113,7 @@ def with_named_rope(config: Config, named: Collection[str]) -> Config:
 
 def fetch(config: Config) -> Config:
     """Downloads the weights, and checks them against the shape. Call `describe` first."""
-    model, folder = config.model, Path(config.resolved.weights or "")
+    model, folder = config.model, config.resolved.source_folder
     if not model.source:
         return config
     if not (local := str(folder) == model.source) and model.is_pretrained:

@@ -23,7 +23,7 @@ def fitted(config: Config) -> Config:
         return replace(config, model=replace(model, vocab_size=max(model.vocab, size)))
     needs_names = model.source and (config.adapter.kind != "none" or (model.vocab_size or size) < size)
     ours = _ids_by_token(samples.tokenizer_folder(config)) if needs_names else {}
-    theirs = _ids_by_token(Path(config.resolved.weights or "")) if needs_names else {}
+    theirs = _ids_by_token(config.resolved.source_folder) if needs_names else {}
     extends = bool(theirs) and theirs.items() <= ours.items()
     if (model.vocab_size or size) < size and not extends:
         remedy = ", or one that only adds tokens to it" if model.source else f", or model.vocab_size={size}"
@@ -84,7 +84,7 @@ def _id_of(token: int | str, ids: dict[str, int], size: int) -> int:
 
 
 def _source_rows(config: Config) -> int:
-    return stored.Stored(Path(config.resolved.weights or "")).head(config.model).shape[0]
+    return stored.Stored(config.resolved.source_folder).head(config.model).shape[0]
 
 
 def _warn_of_an_untrained_end(config: Config, ids: dict[str, int]) -> None:
@@ -96,7 +96,7 @@ def _warn_of_an_untrained_end(config: Config, ids: dict[str, int]) -> None:
     stops = files.read_json(folder / "generation_config.json").get("eos_token_id", [])
     if not stops or stops[0] in adapter.tokens or config.model.tables[-1] in adapter.whole_tables(config.model):
         return
-    head = stored.Stored(Path(config.resolved.weights or "")).head(config.model)
+    head = stored.Stored(config.resolved.source_folder).head(config.model)
     special = [token["id"] for token in files.read_json(folder / "tokenizer.json").get("added_tokens", ())]
     others = sorted({*special, *range(head.shape[0] - 8, head.shape[0])} - {stops[0]}, key=lambda n: abs(n - stops[0]))
     (own,) = stored.rows(head, stops[:1])

@@ -199,7 +199,7 @@ def test_random_weights_are_drawn_as_transformers_does_and_never_all_at_once(tmp
         ),
         ("olmo2", {"num_hidden_layers": 3}, "", "lacks the weight model.layers.2"),
         ("olmo2", {"intermediate_size": 64}, "", "has the shape"),
-        ("olmo2", {"tie_word_embeddings": True}, "", "differ. Set that to false"),
+        ("olmo2", {"tie_word_embeddings": True}, "", "lm_head differs from its model.embed_tokens. Set that to false"),
         ("olmo2", {"is_causal": False}, "", "depend on later tokens"),
         ("olmo2", {"quantization_config": {"bits": 4}}, "", "quantized weights cannot train"),
         ("olmo2", {"model_type": "t5"}, "", "not a causal language model"),

@@ -7,9 +7,9 @@ from keepstep.checkpoint.boxes import Box
 from keepstep.checkpoint.shards import TensorShard
 from keepstep.errors import UserError
 from keepstep.launch.submit import compose
+from keepstep.trainer.initial_weights import fill
 from keepstep.trainer.model import attention
 from keepstep.trainer.model.decoder import Decoder
-from keepstep.trainer.model.pretrained import fill
 from keepstep.trainer.setup import pretrained
 from tests.models import save_model
 

@@ -19,7 +19,7 @@ _GROUP_VALUES = 2**28
 _FEWEST_GROUPS = 8
 
 
-def draw(config: Config, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+def draw(config: Config) -> Iterator[tuple[str, Tensor]]:
     """Yields each weight's name and full tensor. In a process group this is collective: all ranks must exhaust it."""
     if config.model.custom:
         yield from building.module(config, is_real=lambda _: True).named_parameters()
@@ -28,6 +28,7 @@ def draw(config: Config, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     names = {weight: name for name, weight in building.module(config, made=made).named_parameters()}
     groups = _groups({number: weight.numel() for number, weight in enumerate(made) if weight in names})
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    device = "cuda" if dist.is_initialized() and dist.get_backend() == "nccl" else "cpu"
     for first in range(0, len(groups), ranks):
         turn = groups[first : first + ranks]
         own = _draw_group(config, turn[rank]) if rank < len(turn) else {}
