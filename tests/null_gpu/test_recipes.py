@@ -6,7 +6,7 @@ import pytest
 
 from keepstep import conf
 from keepstep.trainer.plan import memory
-from keepstep.trainer.plan.workload import Layout, Work
+from keepstep.trainer.plan.inputs import Layout, Work
 from tests.null_gpu.engine import configure, steps
 
 pytestmark = [pytest.mark.null_gpu, pytest.mark.slow]

@@ -8,7 +8,8 @@ and the name of a run hashes only what differs from them. Never change one.
 """
 
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from keepstep.launch import config as launch
@@ -299,6 +300,18 @@ class Config(LaunchConfig):
         first = self.resolved.data.split(",")
         known = dict([*self.resolved.other_data.items(), *zip(self.data.paths, first, strict=False)])
         return [first, *([known[path] for path in paths] for paths in self.data.stage_paths[1:])]
+
+    def with_data_paths(self, change: Callable[[str], str]) -> "Config":
+        """The config with `change` applied to each path of training or held-out data. Removed sets are dropped."""
+        paths = [change(path) for path in self.data.paths if path]
+        data = replace(
+            self.data,
+            path=paths if len(paths) > 1 else next(iter(paths), None),
+            val_path=self.data.val_path and change(self.data.val_path),
+            stages=[replace(stage, path=list(map(change, stage.path))) for stage in self.data.stages],
+        )
+        sets: dict[str, str | None] = {name: change(path) for name, path in self.eval.sets.items() if path}
+        return replace(self, data=data, eval=replace(self.eval, sets=sets))
 
     def shareable(self) -> dict[str, Any]:
         """The config with its secrets hidden (`for_colleagues`), without the model keys that this run does not use."""

@@ -33,7 +33,7 @@ def write(
     `settings` are the keys of PEFT's config that depend on the model. `tables` are the embedding and head that have
     trained in full, and `rows` are the rows of `adapter.tokens` in those that have not.
     """
-    model, adapter, tensors = config.model, config.adapter, {}
+    model, adapter, tensors = config.model, config.adapter, dict[str, Tensor]()
     for layer, (a, b) in factors.items():
         tensors |= {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b}
     for layer, table in tables.items():

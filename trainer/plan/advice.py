@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from keepstep.checkpoint.cadence import SLOTS
 from keepstep.trainer.config import dims
 from keepstep.trainer.plan import overrides
+from keepstep.trainer.plan.inputs import Work
 from keepstep.trainer.plan.search import Outcome
-from keepstep.trainer.plan.workload import Work
 from keepstep.utils.units import show_size
 
 _FABRIC_SHARE = 0.15  # warn if a step spends more than this share waiting on one interconnect
@@ -17,14 +17,14 @@ def too_large(work: Work, chosen: Outcome, room: float, others: Sequence[Outcome
     """Explains that `chosen` does not fit in memory, and suggests the first of `others`, the layouts that do fit."""
     needs, gpus = sum(chosen.memory) / 2**30, chosen.layout.gpus
     text = f"The run does not fit: each GPU needs {needs:,.1f} GiB, and has room for {room / 2**30:,.1f}."
-    if (share := work.offloaded / chosen.nodes) > work.host:
-        text = f"The run does not fit: each host needs {show_size(share)}, and has {show_size(work.host)}."
-    elif work.state_bytes > gpus * room and not work.offloaded:
+    if (share := work.offloaded_bytes / chosen.nodes) > work.host_bytes:
+        text = f"The run does not fit: each host needs {show_size(share)}, and has {show_size(work.host_bytes)}."
+    elif work.state_bytes > gpus * room and not work.offloaded_bytes:
         text += f" The state alone takes {show_size(work.state_bytes)}, and the GPUs have {show_size(gpus * room)}."
     if not others:
-        remedy = "parallel=fsdp with no offloading" if work.offloaded else "another train.global_batch"
+        remedy = "parallel=fsdp with no offloading" if work.offloaded_bytes else "another train.global_batch"
         return f"{text} No layout does. Try a shorter data.seq_len, {remedy}, or larger GPUs."
-    layout = " ".join(f"{key}={value}" for key, value in overrides.of_layout(work.config, others[0].layout).items())
+    layout = " ".join(overrides.as_arguments(overrides.of_layout(work.config.parallel, others[0].layout)))
     return f"{text} This would fit, and take {others[0].days:,.1f} days: {layout} launcher.nodes={others[0].nodes}"
 
 
@@ -63,9 +63,9 @@ def warnings(work: Work, chosen: Outcome) -> list[str]:
         found.append(f"Goodput is low. Try {_MORE_GOODPUT}.")
     if chosen.batch % 2 and chosen.batch == work.config.train.global_batch > 1:
         found.append(f"train.global_batch={chosen.batch} divides among few layouts. Try a multiple of 8.")
-    if (held := (SLOTS * work.checkpoint_bytes + work.offloaded) / chosen.nodes) > work.host:
+    if (held := (SLOTS * work.checkpoint_bytes + work.offloaded_bytes) / chosen.nodes) > work.host_bytes:
         found.append(
-            f"With all tiers a host needs {show_size(held)}, and has {show_size(work.host)}. "
+            f"With all tiers a host needs {show_size(held)}, and has {show_size(work.host_bytes)}. "
             "The run would take fewer snapshots than this plan counts on."
         )
     return (found if chosen.fits else []) + _emulation(work)

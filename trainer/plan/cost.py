@@ -5,8 +5,8 @@ import math
 from keepstep.checkpoint.cadence import MOST_SLOTS, PEER_BUFFERS, SLOTS
 from keepstep.run.files import JsonDict
 from keepstep.trainer.plan.failures import DAY
+from keepstep.trainer.plan.inputs import Work
 from keepstep.trainer.plan.search import Outcome
-from keepstep.trainer.plan.workload import Work
 
 _HOURS_PER_YEAR = 8766
 
@@ -26,7 +26,7 @@ def storage(work: Work, outcome: Outcome, tokens: int) -> JsonDict:
         "local_disk_per_node": 2 * on_disk,
         "local_writes_per_day_per_node": on_disk * DAY / every["local"],
         "host_memory_per_node": (MOST_SLOTS + PEER_BUFFERS if math.isfinite(every["peer"]) else SLOTS) * one / nodes,
-        "offloaded_per_node": work.offloaded / nodes,
+        "offloaded_per_node": work.offloaded_bytes / nodes,
     }
 
 

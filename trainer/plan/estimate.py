@@ -14,9 +14,9 @@ from keepstep.run.folder import RunFolder
 from keepstep.trainer.config import Config, length
 from keepstep.trainer.config.dims import fewest_procs
 from keepstep.trainer.plan import advice, cost, hardware, mix, overrides
+from keepstep.trainer.plan.inputs import Layout, Work
 from keepstep.trainer.plan.search import Outcome, Search
 from keepstep.trainer.plan.speed import Speed
-from keepstep.trainer.plan.workload import Layout, Work
 from keepstep.trainer.setup import layouts, pretrained, validate
 
 _RUNNERS_UP = 3
@@ -36,13 +36,13 @@ def of(config: Config, args: Sequence[str]) -> JsonDict:
     fixed: dict[str, Any] = {"batch": train.global_batch} if given_batch and train.global_batch else {}
     if not plan.days or "launcher.spares" in named:
         fixed["spares"] = config.launcher.spares
-    speed = Speed(work, config.hardware, correction := _measured_correction(config))
-    free = Search(work, speed, tokens, fixed | ({"kind": "zero3"} if config.parallel.offload_optimizer else {}))
+    correction = _measured_correction(config)
+    free = Search(work, tokens, fixed, correction)
 
     if plan.days:
-        held = overrides.named_fields(config, args)
-        found = Search(work, speed, tokens, fixed | held).smallest(plan.days) or free.smallest(plan.days)
-        chosen, others = found[0] if found else free.leanest(), found[1:]
+        held = overrides.named_fields(config.parallel, train, named)
+        found = Search(work, tokens, fixed | held, correction).smallest(plan.days) or free.smallest(plan.days)
+        chosen, others = found[0] if found else free.with_least_memory(), found[1:]
         kept = all(getattr(chosen.layout, field) == value for field, value in held.items() if field != "stages")
         problems = [advice.late(work, chosen, bool(held) and kept)] if found and chosen.days > plan.days else []
         if found and not kept:
@@ -60,11 +60,11 @@ def of(config: Config, args: Sequence[str]) -> JsonDict:
     for outcome in (chosen, *others) if plan.days else others:
         kinds.setdefault((outcome.layout.kind, outcome.layout.tp, outcome.layout.cp, outcome.layout.pp), outcome)
     runners_up = [outcome for outcome in kinds.values() if outcome is not chosen][:_RUNNERS_UP]
-    sources, said_of_sources = mix.of(config, tokens, chosen.batch)
+    sources, source_warnings = mix.of(config, tokens, chosen.batch)
     return _figures(work, chosen, tokens, args) | {
         "fits": not problems,
         "problems": problems,
-        "warnings": advice.warnings(work, chosen) + said_of_sources,
+        "warnings": advice.warnings(work, chosen) + source_warnings,
         "sources": sources,
         "model": config.model.source or config.model.name,
         "parameters": config.model.parameters,
@@ -134,7 +134,7 @@ def _as_configured(config: Config, search: Search, fixed: dict[str, Any]) -> Out
         config = replace(config, train=replace(config.train, global_batch=Layout.of(config).batch))
     else:
         validate.even_batch(config)
-    return search.judge(Layout.of(config), config.train.global_batch)
+    return search.evaluate(Layout.of(config), config.train.global_batch)
 
 
 def _measured_correction(config: Config) -> float:
@@ -142,9 +142,10 @@ def _measured_correction(config: Config) -> float:
     if not config.plan.measured_run:
         return 1
     run = RunFolder.open(config.plan.measured_run)
-    if configs.read_as(Config, run).script_name:
+    ran = replace(configs.read_as(Config, run), plan=config.plan, hardware=config.hardware)
+    if ran.script_name:
         raise UserError(f"plan.measured_run={run.path} runs a script. Give a run of the built-in trainer.")
-    if configs.read_as(Config, run).model.is_external:
+    if ran.model.is_external:
         raise UserError(
             f"plan.measured_run={run.path} does not train keepstep's decoder, and only that can be planned."
         )
@@ -153,8 +154,7 @@ def _measured_correction(config: Config) -> float:
     devices = [event["device"] for event in journal.tail(run.events) if "device" in event]
     if devices[-1:] == ["cpu"] and config.train.device != "cpu":
         raise UserError(f"plan.measured_run={run.path} ran on a CPU. Give a run that used the {config.hardware.name}.")
-    ran = replace(configs.read_as(Config, run), plan=config.plan)
-    modelled = sum(Speed(Work(ran), config.hardware).of(Layout.of(ran)))
+    modelled = sum(Speed(Work(ran)).of(Layout.of(ran)))
     return float(statistics.median(row["seconds"] for row in rows)) / modelled
 
 

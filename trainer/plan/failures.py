@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from keepstep.checkpoint import cadence
-from keepstep.trainer.plan.workload import Work
+from keepstep.trainer.plan.inputs import Work
 from keepstep.utils import units
 
 DAY = 86400
@@ -74,8 +74,8 @@ def of(work: Work, nodes: int, step: float, spares: int | None) -> Upkeep:
 
 def _has_peer_tier(work: Work, nodes: int, spares: int) -> bool:
     """Whether the run would copy snapshots to peer nodes. It does not if the copies exceed the hosts' memory."""
-    held = (cadence.MOST_SLOTS + cadence.PEER_BUFFERS) * work.checkpoint_bytes + work.offloaded
-    return work.config.checkpoint.replicates and nodes + spares > 1 and held / nodes <= work.host
+    held = (cadence.MOST_SLOTS + cadence.PEER_BUFFERS) * work.checkpoint_bytes + work.offloaded_bytes
+    return work.config.checkpoint.replicates and nodes + spares > 1 and held / nodes <= work.host_bytes
 
 
 def _poisson_tails(mean: float) -> Iterator[float]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keepstep.trainer.config.shape import attends_in_fp32, loss_rows
-from keepstep.trainer.plan.workload import Layout, Stage, Work
+from keepstep.trainer.plan.inputs import Layout, Stage, Work
 
 
 class Memory(NamedTuple):
@@ -68,7 +68,7 @@ def _block(work: Work, layout: Layout) -> tuple[float, float]:
     norms = 2 * (4 * dim * (1 + (tp > 1)) if work.cpu and not (gpt or work.compiled) else stream)
     inner: float = (2 if gpt else 3 if work.compiled else 4) * work.ffn + 2 * (work.q + work.kv)
     if layout.cp > 1:  # attention holds repeated and padded heads, and its output both before and after the all-to-all
-        inner += work.traded(layout) - work.q - 2 * work.kv
+        inner += work.all_to_all_values(layout) - work.q - 2 * work.kv
     if size == 2 and attends_in_fp32(work.seq_len, work.cpu):
         inner += 3 * work.q + 2 * work.kv  # in fp32 at twice the bytes, plus attention's output in BF16
     inputs = size * dim * (3 - gpt if casts and not work.compiled else 2)  # replicated on each rank of a tensor group
@@ -76,7 +76,7 @@ def _block(work: Work, layout: Layout) -> tuple[float, float]:
     whole, ffn_gradients = (norms + size * inner) / tp + inputs + dropped, 2 * size * work.ffn / tp
     if layout.recompute == "none":
         return whole, ffn_gradients
-    widths = work.q + work.kept_widths
+    widths = work.q + work.saved_widths
     if tp > 1:  # the two reduce-scatters' outputs, and Llama's last matmul, which is kept before it is scattered
         widths += 2 * dim + (0 if gpt else (tp - 1) * dim)
     products = size * widths if layout.recompute == "selective" else 0

@@ -1,14 +1,14 @@
 """Converts between layouts and command-line overrides."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
 from keepstep.launch import gpu_health
 from keepstep.launch.config.schema import key_of
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Config, Parallel, Train
+from keepstep.trainer.plan.inputs import Layout
 from keepstep.trainer.plan.search import Outcome
-from keepstep.trainer.plan.workload import Layout
 
 _FIELDS = {
     "parallel": "kind",
@@ -24,19 +24,17 @@ _FIELDS = {
 }
 
 
-def named_fields(config: Config, args: Sequence[str]) -> dict[str, Any]:
-    """The `Layout` fields that the command line sets, with their values."""
-    p, train = config.parallel, config.train
+def named_fields(p: Parallel, train: Train, named: Collection[str]) -> dict[str, Any]:
+    """The `Layout` fields that the `named` keys set, with their values."""
     stages = p.stages_per_rank if p.schedule == "interleaved" else 1
     values: dict[str, Any] = {"kind": p.kind, "tp": p.tp, "pp": p.pp, "stages": stages, "shards": p.shards}
     values |= {"cp": p.cp, "recompute": train.recompute, "micro": train.micro_batch}
-    named = {_FIELDS.get(key_of(arg)) for arg in args} | ({"kind"} if p.offload_optimizer else set())
-    return {field: value for field, value in values.items() if field in named and value}
+    fields = {_FIELDS.get(key) for key in named} | ({"kind"} if p.offload_optimizer else set())
+    return {field: value for field, value in values.items() if field in fields and value}
 
 
-def of_layout(config: Config, layout: Layout) -> dict[str, Any]:
-    """The overrides that select `layout`. Keys at their default in both it and the config are left out."""
-    p = config.parallel
+def of_layout(p: Parallel, layout: Layout) -> dict[str, Any]:
+    """The overrides that select `layout`. Keys at their default in both it and `p` are left out."""
     settings: dict[str, Any] = {"parallel": layout.kind}
     for key, size in (("tp", layout.tp), ("cp", layout.cp), ("pp", layout.pp)):
         if size > 1 or getattr(p, key) > 1:
@@ -53,7 +51,7 @@ def of_layout(config: Config, layout: Layout) -> dict[str, Any]:
 def to_launch(config: Config, outcome: Outcome, tokens: int, args: Sequence[str]) -> list[str]:
     """The arguments for `keepstep run`: the user's overrides, with the plan's choices added or in their place."""
     launcher, train = config.launcher, config.train
-    settings = of_layout(config, outcome.layout) | {"precision": config.precision.kind}
+    settings = of_layout(config.parallel, outcome.layout) | {"precision": config.precision.kind}
     settings |= {"data.seq_len": config.data.seq_len, "train.global_batch": outcome.batch}
     if config.plan.tokens or not (train.epochs or (config.model.source and not (train.steps or train.tokens))):
         settings["train.tokens"] = tokens
@@ -66,7 +64,11 @@ def to_launch(config: Config, outcome: Outcome, tokens: int, args: Sequence[str]
     if train.device != "cpu" and not launcher.gpus_per_node:
         settings["launcher.gpus_per_node"] = config.resolved.procs_per_node
     replaced = {*settings, *(f"{key}.kind" for key in settings), "plan.tokens", "plan.days", "plan.max_nodes"}
-    return [arg for arg in args if key_of(arg) not in replaced] + [f"{key}={value}" for key, value in settings.items()]
+    return [arg for arg in args if key_of(arg) not in replaced] + as_arguments(settings)
+
+
+def as_arguments(settings: dict[str, Any]) -> list[str]:
+    return [f"{key}={value}" for key, value in settings.items()]
 
 
 @cache

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from keepstep.errors import UserError
 from keepstep.trainer.plan import failures, memory
+from keepstep.trainer.plan.inputs import Layout, Work
 from keepstep.trainer.plan.speed import Speed, Step
-from keepstep.trainer.plan.workload import Layout, Work
 
 _FINE_TUNING_BATCH = 32
 _MOST_MICRO_TOKENS = 2**17
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
         return (self.nodes + self.upkeep.spares) * self.days
 
 
-def good_batch(work: Work, tokens: int) -> int:
+def _good_batch(work: Work, tokens: int) -> int:
     """A global batch, in sequences, from DeepSeek's fit of batch size to training FLOPs (arXiv 2401.02954)."""
     if work.model.source or work.frozen:
         return _FINE_TUNING_BATCH
@@ -40,14 +40,19 @@ def good_batch(work: Work, tokens: int) -> int:
 
 
 class Search:
-    def __init__(self, work: Work, speed: Speed, tokens: int, fixed: Mapping[str, Any]) -> None:
-        """`fixed` holds what the search must not vary: fields of `Layout`, `batch` and `spares`."""
-        self._work, self._speed, self._tokens, self._fixed = work, speed, tokens, fixed
-        self.room = 2**30 * (work.config.hardware.memory_gib or 0) * (1 - work.config.plan.reserve)  # bytes
-        self._least_node_days = tokens * speed.least_seconds / work.per_node / failures.DAY
-        self.batch: int = fixed.get("batch") or good_batch(work, tokens)
+    def __init__(self, work: Work, tokens: int, fixed: Mapping[str, Any], correction: float = 1) -> None:
+        """`fixed` holds what the search must not vary: fields of `Layout`, `batch` and `spares`.
 
-    def judge(self, layout: Layout, batch: int | None = None) -> Outcome:
+        Step times are multiplied by `correction`.
+        """
+        if work.config.parallel.offload_optimizer:  # only ZeRO-3 can
+            fixed = {**fixed, "kind": "zero3"}
+        self._work, self._speed, self._tokens, self._fixed = work, Speed(work, correction), tokens, fixed
+        self.room = 2**30 * (work.config.hardware.memory_gib or 0) * (1 - work.config.plan.reserve)  # bytes
+        self._least_node_days = tokens * self._speed.least_seconds / work.per_node / failures.DAY
+        self.batch: int = fixed.get("batch") or _good_batch(work, tokens)
+
+    def evaluate(self, layout: Layout, batch: int | None = None) -> Outcome:
         work, batch, nodes = self._work, batch or layout.batch, layout.gpus // self._work.per_node
         needs, step = memory.of(work, layout), self._speed.of(layout)
         upkeep = failures.of(work, nodes, sum(step), self._fixed.get("spares"))
@@ -56,8 +61,8 @@ class Search:
 
     def on(self, nodes: int) -> list[Outcome]:
         """Every layout that fits in memory on this many nodes, the fastest first."""
-        layouts = filter(None, (self._spread(shape, nodes) for shape in self._shapes()))
-        return sorted(map(self.judge, filter(self._fits, layouts)), key=lambda outcome: outcome.days)
+        layouts = filter(None, (self._on_nodes(shape, nodes) for shape in self._shapes()))
+        return sorted(map(self.evaluate, filter(self._fits, layouts)), key=lambda outcome: outcome.days)
 
     def smallest(self, days: float = math.inf) -> list[Outcome]:
         """Each layout on the fewest nodes where it fits in memory and ends within `days`, best first.
@@ -77,7 +82,7 @@ class Search:
                 nodes = layout.gpus // self._work.per_node
                 if not self._fits(layout):
                     wanted = nodes * 9 // 8
-                elif (outcome := self.judge(layout)).days <= days:
+                elif (outcome := self.evaluate(layout)).days <= days:
                     found.append(outcome)
                     # A much larger cluster would not be listed as a runner-up.
                     most = min(most, max(nodes + 1, nodes * 5 // 4))
@@ -92,18 +97,18 @@ class Search:
         found.sort(key=lambda outcome: (outcome.nodes, outcome.days))
         return found or sorted(late, key=lambda outcome: outcome.days)
 
-    def leanest(self) -> Outcome:
+    def with_least_memory(self) -> Outcome:
         """The layout that needs the least memory, to report when none fits."""
         layouts = filter(None, (self._first(shape, self._work.config.plan.max_nodes, 1) for shape in self._shapes()))
         if not (layout := min(layouts, key=lambda layout: sum(memory.of(self._work, layout)), default=None)):
             raise UserError(
                 f"No layout divides a batch of {self.batch} among whole nodes. Try another train.global_batch."
             )
-        return self.judge(layout)
+        return self.evaluate(layout)
 
     def _fits(self, layout: Layout) -> bool:
-        work = self._work
-        return work.offloaded * work.per_node / layout.gpus <= work.host and sum(memory.of(work, layout)) <= self.room
+        work, nodes = self._work, layout.gpus / self._work.per_node
+        return work.offloaded_bytes / nodes <= work.host_bytes and sum(memory.of(work, layout)) <= self.room
 
     def _shapes(self) -> Iterator[Layout]:
         """Candidate layouts with a data-parallel size of 1, the likeliest first."""
@@ -115,7 +120,7 @@ class Search:
             "stages": [1, 2, 4],
             "kind": ["fsdp", "hsdp", "ddp"],
             "tp": [n for n in range(1, min(max_tp, 8) + 1) if max_tp % n == 0],
-            "cp": [n for n in (1, 2, 4, 8, 16) if n == 1 or self._is_worth_dividing(n)],
+            "cp": [n for n in (1, 2, 4, 8, 16) if n == 1 or self._suits_context_parallelism(n)],
             "recompute": ["none", "selective", "full"],
             "micro": [n for n in (1, 2, 4, 8, 16, 32, 64) if n == 1 or n * work.seq_len <= _MOST_MICRO_TOKENS],
         }
@@ -131,7 +136,7 @@ class Search:
             if not (needless or (kind == "zero3" and tp * cp * pp > 1) or work.seq_len % (tp * cp)):
                 yield Layout(kind, 1, 1, tp, pp, stages, recompute, micro, pp, cp)
 
-    def _is_worth_dividing(self, parts: int) -> bool:
+    def _suits_context_parallelism(self, parts: int) -> bool:
         return self._work.seq_len // parts >= _FEWEST_CONTEXT_TOKENS and self._work.model.n_heads % parts == 0
 
     def _first(self, shape: Layout, start: int, end: int) -> Layout | None:
@@ -143,9 +148,9 @@ class Search:
         whole = (count for count in counts if count * per_node % group == 0)
         if "batch" in self._fixed:
             whole = (count for count in whole if self.batch % (count * per_node // group) == 0)
-        return next(filter(None, (self._spread(shape, count) for count in whole)), None)
+        return next(filter(None, (self._on_nodes(shape, count) for count in whole)), None)
 
-    def _spread(self, shape: Layout, nodes: int) -> Layout | None:
+    def _on_nodes(self, shape: Layout, nodes: int) -> Layout | None:
         """`shape` with data parallelism added to fill `nodes`. None if it is invalid there, or a duplicate."""
         data, odd = divmod(nodes * self._work.per_node, shape.tp * shape.pp)
         if odd or not data or data % shape.cp:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keepstep.trainer.config.hardware import Hardware
-from keepstep.trainer.plan.workload import Layout, Work
+from keepstep.trainer.plan.inputs import Layout, Work
 
 _FP32_SLOWER = 15  # times slower than BF16, since fp32 does not use the tensor cores
 _RAMP = 256  # a matmul with a dimension of this size runs at half the full rate
@@ -34,8 +34,9 @@ def _narrow_tflops(kind: str, hardware: Hardware, best: float) -> float:
 
 
 class Speed:
-    def __init__(self, work: Work, hardware: Hardware, correction: float = 1) -> None:
+    def __init__(self, work: Work, correction: float = 1) -> None:
         """All times are multiplied by `correction`."""
+        hardware = work.config.hardware
         assert hardware.bf16_tflops and hardware.memory_tb_s and hardware.link_gb_s and hardware.network_gbit_s
         plan, best = work.config.plan, min(hardware.matmul_tflops or 0.8 * hardware.bf16_tflops, hardware.bf16_tflops)
         self._work, self._correction, self._hop = work, correction, plan.hop_microseconds * 1e-6
@@ -46,8 +47,8 @@ class Speed:
         self._attention_rate = 1e12 * min(hardware.attention_tflops or 0.42 * best, 0.75 * best) / slower
         self._bandwidth = 1e12 * hardware.memory_tb_s * plan.memory_efficiency
         self._link = 1e9 * hardware.link_gb_s * plan.fabric_efficiency
-        self._card = 1e9 / 8 * hardware.network_gbit_s * plan.fabric_efficiency
-        fastest = max(self._rate, self._narrow_rate) if work.block_fp8 else self._rate
+        self._network = 1e9 / 8 * hardware.network_gbit_s * plan.fabric_efficiency
+        fastest = max(self._rate, self._narrow_rate) if work.narrow_parameters else self._rate
         self._flops_per_weight = 4 if work.frozen else 6  # per token; frozen weights need no gradient
         # A lower bound on the GPU seconds per token.
         self.least_seconds = correction * self._flops_per_weight * work.model.n_layers * work.block / fastest
@@ -59,12 +60,12 @@ class Speed:
         arithmetic = tokens * (stage.layers * block + stage.head * head)
         traffic = tokens * (stage.layers * block_traffic + stage.head * head_traffic)
         tp_comm *= tokens * stage.layers
-        cp_comm = stage.layers * self._trades(layout)
+        cp_comm = stage.layers * self._all_to_all_seconds(layout)
         busy = arithmetic + traffic + tp_comm + cp_comm  # for one micro-batch
 
         trained = (stage.layers * work.block_trained + (0 if work.frozen else stage.tables * work.table)) / tp
         gathers_fp8 = work.fp8 and work.config.precision.scaling == "tensorwise" and layout.kind != "zero3"
-        fp8_saves = work.block_fp8 if gathers_fp8 else 0
+        fp8_saves = work.narrow_parameters if gathers_fp8 else 0
         in_use = (stage.layers * (work.block_bytes - fp8_saves) + work.size * stage.tables * work.table) / tp
         gather, scatter = (self._ring(count, layout.shards, tp, stage.layers) for count in (in_use, 4 * trained))
         if layout.pp > 1:  # once a step, with no compute to overlap
@@ -75,7 +76,7 @@ class Speed:
         all_reduce = 2 * self._ring(4 * trained / layout.shards, layout.replicas, tp * layout.shards, stage.layers)
         all_reduce = max(all_reduce / stage.layers, all_reduce - 2 * busy / 3 if layout.pp == 1 else all_reduce)
         near = tp * layout.shards * layout.replicas * layout.pp <= work.per_node
-        sending = 2 * layout.stages * tokens * work.dim * work.size / tp / (self._link if near else self._card)
+        sending = 2 * layout.stages * tokens * work.dim * work.size / tp / (self._link if near else self._network)
         sending *= passes if layout.pp > 1 else 0
         waits = [passes * tp_comm, 0.0]  # indexed by whether the traffic crosses nodes
         waits[tp * layout.shards > work.per_node] += sharding
@@ -93,25 +94,26 @@ class Speed:
     def _block(self, layout: Layout) -> tuple[float, float, float]:
         """One block's seconds per token, forward and backward: arithmetic, memory traffic, and TP collectives."""
         work, tp, tokens = self._work, layout.tp, self._work.tokens(layout)
-        again = {"none": 0, "selective": work.redone, "full": 1}[layout.recompute]
+        again = {"none": 0, "selective": work.recomputed_share, "full": 1}[layout.recompute]
         small = 1 + _RAMP / tokens + _RAMP * tp / (work.q + work.ffn) + _RAMP / work.dim
-        forward = 2 * small * ((work.block - work.block_fp8) / self._rate + work.block_fp8 / self._narrow_rate)
+        narrow = work.narrow_parameters
+        forward = 2 * small * ((work.block - narrow) / self._rate + narrow / self._narrow_rate)
         # The causal mask halves attention's FLOPs, and its backward pass takes 2.5 times the forward.
         attention = (3.5 + (layout.recompute == "full")) * 2 * work.seq_len * work.q / self._attention_rate
         (stream, inner), rounds = _TRAFFIC[work.compiled], 3 + (layout.recompute != "none")
         values = stream * work.dim + inner * work.ffn + sum(layer.inputs + 2 * layer.outputs for layer in work.adapted)
-        moved: float = rounds * work.size * values + _CAST_BYTES * work.fp8_widths
+        moved: float = rounds * work.size * values + _CAST_BYTES * work.narrow_widths
         if work.block_bytes < work.block:  # NF4 is unpacked for each use
             moved += rounds * 3 * work.block / tokens
         collectives = {"none": 8, "selective": 10, "full": 11}[layout.recompute]
         tp_comm = collectives * self._ring(tokens * work.dim * work.size, tp, 1, 1)
         return ((3 - work.frozen + again) * forward + attention) / tp, moved / self._bandwidth / tp, tp_comm / tokens
 
-    def _trades(self, layout: Layout) -> float:
+    def _all_to_all_seconds(self, layout: Layout) -> float:
         """Seconds of context parallelism's all-to-alls, for one block and micro-batch. Nothing overlaps them."""
         work, rounds = self._work, 2 + (layout.recompute != "none")
-        count = work.tokens(layout) * work.traded(layout) * work.size / layout.tp
-        rate = self._link if layout.tp * layout.cp <= work.per_node else self._card
+        count = work.tokens(layout) * work.all_to_all_values(layout) * work.size / layout.tp
+        rate = self._link if layout.tp * layout.cp <= work.per_node else self._network
         return rounds * (layout.cp - 1) * (count / layout.cp / rate + 4 * self._hop)
 
     def _head(self, layout: Layout) -> tuple[float, float]:
@@ -122,5 +124,5 @@ class Speed:
     def _ring(self, count: float, ranks: int, stride: int, calls: int) -> float:
         """Seconds to all-gather or reduce-scatter `count` bytes over ranks `stride` apart, each with its own NIC."""
         local = max(1, self._work.per_node // stride)
-        rate = self._link if ranks <= local else min(self._link, local * self._card)
+        rate = self._link if ranks <= local else min(self._link, local * self._network)
         return (ranks - 1) * (count / ranks / rate + calls * self._hop)

@@ -7,9 +7,8 @@ import psutil
 from keepstep.launch import gpu_health
 from keepstep.trainer.config import Config
 from keepstep.trainer.plan import hardware, memory, overrides
+from keepstep.trainer.plan.inputs import Layout, Work
 from keepstep.trainer.plan.search import Search
-from keepstep.trainer.plan.speed import Speed
-from keepstep.trainer.plan.workload import Layout, Work
 
 
 def of(config: Config) -> str | None:
@@ -27,10 +26,9 @@ def of(config: Config) -> str | None:
         size = card[1] if card else psutil.virtual_memory().total / config.ranks
         where, train = "each GPU" if card else "each worker", replace(config.train, device="cuda" if card else "cpu")
         config = replace(config, hardware=replace(config.hardware, memory_gib=size / 2**30), train=train)
-    fixed = {"batch": config.train.global_batch} | ({"kind": "zero3"} if config.parallel.offload_optimizer else {})
-    work = Work(config)
-    search = Search(work, Speed(work, config.hardware), config.steps * config.train.global_batch * work.seq_len, fixed)
-    if (share := work.offloaded / launcher.nodes) > work.host:
+    work, batch = Work(config), config.train.global_batch
+    search = Search(work, config.steps * batch * work.seq_len, {"batch": batch})
+    if (share := work.offloaded_bytes / launcher.nodes) > work.host_bytes:
         return f"This will probably not fit: the optimizer takes {share / 2**30:,.0f} GiB of each host. Add nodes."
     if (needs := sum(memory.of(work, Layout.of(config)))) <= search.room:
         return None
@@ -38,7 +36,7 @@ def of(config: Config) -> str | None:
     text += f"and {where} has room for {search.room / 2**30:,.1f}."
     if not (found := search.on(launcher.nodes) or ([] if local else search.smallest())):
         return f"{text} No layout does with this train.global_batch. `keepstep plan` can size a cluster."
-    settings = overrides.of_layout(config, found[0].layout)
+    settings = overrides.of_layout(config.parallel, found[0].layout)
     if found[0].nodes != launcher.nodes:
         settings["launcher.nodes"] = found[0].nodes
-    return f"{text} This would: {' '.join(f'{key}={value}' for key, value in settings.items())}"
+    return f"{text} This would: {' '.join(overrides.as_arguments(settings))}"

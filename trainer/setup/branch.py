@@ -33,14 +33,6 @@ _PROGRESS_SECONDS = 10
 _CANNOT_LINK = (errno.EXDEV, errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
 
-def parent_of(config: Config) -> Path | None:
-    if not config.run.init_from:
-        return None
-    path, listing = find(config.run.init_from)
-    check_model(config, path, listing)
-    return path
-
-
 def find(init_from: str) -> tuple[Path, Manifest]:
     path = Path(init_from)
     with _as_user_errors(init_from, "Give a run folder, or one of the folders under its checkpoints/."):

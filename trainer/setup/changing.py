@@ -15,7 +15,7 @@ from keepstep.trainer.data import order
 from keepstep.trainer.data.order import Position
 from keepstep.trainer.setup import budget
 
-_DRAWING_KEYS = (*ORDER_KEYS, "data.stages", "train.global_batch", "train.batch_ramp")
+_SAMPLING_KEYS = (*ORDER_KEYS, "data.stages", "train.global_batch", "train.batch_ramp")
 
 
 def point(run: RunFolder, config: Config) -> Point:
@@ -40,7 +40,7 @@ def applied(
     reached = rewinds.last_step(journal.tail(run.metrics), config)
     # The launch cannot see the newer snapshots that the nodes may hold. When the sample order changes, the run goes
     # back to its newest shared checkpoint, so that it trains on the samples that the launch announces.
-    if reached and any(key in _DRAWING_KEYS for key in identity.changes(frozen, config)):
+    if reached and any(key in _SAMPLING_KEYS for key in identity.changes(frozen, config)):
         config = rewinds.going_back(run, config, _newest(run, config), is_asked=False)
         reached = rewinds.last_step([], config)
     start = position(run, config)
@@ -65,4 +65,5 @@ def forget_named_data(config: Config, named: Collection[str]) -> Config:
 
 
 def _newest(run: RunFolder, config: Config) -> Manifest | None:
-    return next((listing for _, listing in checkpoints.kept(run, config)[-1:]), None)
+    kept = checkpoints.kept(run, config)
+    return kept[-1][1] if kept else None

@@ -9,7 +9,7 @@ from keepstep.trainer.data.order import Order, Position
 from keepstep.utils.tables import table
 
 # Up to four epochs are nearly as good as new data: Muennighoff et al., Scaling Data-Constrained Language Models, 2023.
-MANY_EPOCHS = 4
+_MANY_EPOCHS = 4
 
 
 class Usage(NamedTuple):
@@ -41,13 +41,13 @@ def notes(config: Config, start: Position) -> list[str]:
     if any(len(set(names)) < len(names) for names in config.stage_data):
         lines.append("Warning: a mix has the same data twice. Both go through its sequences in the same order.")
     if len(usages) > 1:
-        return [show(usages), *lines, *(f"Warning: {text}" for text in repeats(usages))]
+        return [_table(usages), *lines, *(f"Warning: {text}" for text in repeats(usages))]
     if not config.resolved.budget:  # with a budget, the user gave the epochs, or `with_length` noted the repeats
         lines += (f"Note: {text}" for text in repeats(usages))
     return lines
 
 
-def show(usages: list[Usage]) -> str:
+def _table(usages: list[Usage]) -> str:
     rows = [("source", "size", "tokens so far", "tokens by the end", "epochs")]
     for usage in usages:
         rows.append(
@@ -59,9 +59,9 @@ def show(usages: list[Usage]) -> str:
 def repeats(usages: list[Usage]) -> list[str]:
     return [
         f"the run repeats {usage.path or 'the default data'} for {usage.epochs:,.1f} epochs. "
-        f"Beyond about {MANY_EPOCHS}, repeats are worth much less than new data."
+        f"Beyond about {_MANY_EPOCHS}, repeats are worth much less than new data."
         for usage in usages
-        if usage.epochs > MANY_EPOCHS and usage.tokens > usage.tokens_so_far
+        if usage.epochs > _MANY_EPOCHS and usage.tokens > usage.tokens_so_far
     ]
 
 

@@ -19,9 +19,8 @@ def for_run(config: Config, member: str | None) -> Config:
         config = _with_precision(config, _precision_so_far(config, member) or _best_precision(config))
     folder = RunFolder(identity.folder_of(config, member))
     if config.train.deterministic is None and folder.exists():
-        config = replace(
-            config, train=replace(config.train, deterministic=configs.read_as(Config, folder).train.deterministic)
-        )
+        frozen = configs.read_as(Config, folder)
+        config = replace(config, train=replace(config.train, deterministic=frozen.train.deterministic))
     return config
 
 

@@ -9,7 +9,7 @@ import xxhash
 from keepstep.errors import UserError
 from keepstep.launch import processes
 from keepstep.run import storage
-from keepstep.trainer.config import Config, Model
+from keepstep.trainer.config import Adapter, Config, Model
 from keepstep.trainer.config.shape import EXTERNAL_KEYS
 from keepstep.trainer.model import stored
 from keepstep.trainer.optim import groups
@@ -20,17 +20,16 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json"
 _OTHER_TASKS = ("Classification", "ForQuestionAnswering", "ForMaskedLM")
 
 
-def check_keys(config: Config) -> None:
-    model = config.model
+def check_keys(model: Model, adapter: Adapter) -> None:
     is_transformers = model.implementation == "transformers"
-    if model.custom and (is_transformers or model.source or config.adapter.kind != "none"):
+    if model.custom and (is_transformers or model.source or adapter.kind != "none"):
         raise UserError("model.custom is a whole model, so it takes neither model.source nor an adapter.")
     if is_transformers and not model.source:
         raise UserError("model=transformers needs model.source, a Hugging Face hub name or a folder.")
     for key in ("init", "trust_remote_code"):
         if not is_transformers and getattr(model, key) != getattr(Model(), key):
             raise UserError(f"model.{key} is only for model=transformers.")
-    if model.init == "random" and config.adapter.kind != "none":
+    if model.init == "random" and adapter.kind != "none":
         raise UserError("An adapter needs pretrained weights. Leave out model.init=random, or the adapter.")
     for key, value in asdict(model).items() if model.is_external else ():
         if key not in EXTERNAL_KEYS and value != getattr(Model(), key):
@@ -76,7 +75,7 @@ def surveyed(config: Config, prefer_frozen: bool = True) -> Config:
     return config
 
 
-def _surveyed(config: Config, prefer_frozen: bool = True) -> Config:
+def _surveyed(config: Config, prefer_frozen: bool) -> Config:
     from keepstep.trainer.external import survey
 
     model = config.model

@@ -5,14 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from keepstep.launch.setup.ineffective import Rule, broken, launcher_rules
-from keepstep.trainer.config import Config, length
+from keepstep.trainer.config import Config, Model, length
 from keepstep.trainer.config.shape import EXTERNAL_KEYS
 from keepstep.trainer.data import samples, sources
 
 
 def warnings(config: Config) -> list[str]:
     """The warnings for a resolved config."""
-    rules = [*_model(config), *_data(config), *_training(config), *launcher_rules(config), *_supervision(config)]
+    rules = [*_model(config.model), *_data(config), *_training(config), *launcher_rules(config), *_supervision(config)]
     return [*broken(rules, config), *_profiles(config), *_unreached(config)]
 
 
@@ -60,8 +60,7 @@ def _unreached(config: Config) -> Iterator[str]:
         yield f"train.global_batch is never reached: the ramp takes {until:,} tokens, and the run has {tokens:,}."
 
 
-def _model(config: Config) -> Iterator[Rule]:
-    model = config.model
+def _model(model: Model) -> Iterator[Rule]:
     if model.source:  # the values are the source's, not the user's
         return
     scaling = ("rope_type", "rope_context", "rope_low", "rope_high")

@@ -116,17 +116,17 @@ def _rate_at(run: RunFolder, listing: Manifest) -> float | None:
 def _resolve(given: Config, parent: Parent, named: Collection[str], member: str | None) -> Config:
     own = _given_keys(given, named)
     tree = asdict(given)
+    has_other_sources = "data.path" in own and given.data.path != parent.settings.get("data.path")
     for key, value in parent.settings.items():
-        if not _is_given(key, own) and not (key == "data.weights" and _has_other_sources(given, parent, own)):
+        if not _is_given(key, own) and not (key == "data.weights" and has_other_sources):
             *groups, leaf = key.split(".", 2)
             group = tree[groups[0]] if len(groups) == 1 else tree[groups[0]][groups[1]]
             group[leaf] = value
     config = schema.parse(Config, json.loads(json.dumps(tree)))
     config = pretrained.with_named_rope(config, {*own, *parent.settings})
     if config.model.is_external and "model.source" not in own and parent.run and RunFolder(parent.run).exists():
-        frozen = configs.read_as(
-            Config, RunFolder(parent.run)
-        ).resolved.transformers_config  # the source's file may have changed
+        # The source's config.json may have changed since the parent began.
+        frozen = configs.read_as(Config, RunFolder(parent.run)).resolved.transformers_config
         config = replace(config, resolved=replace(config.resolved, transformers_config=frozen))
     if not parent.prepared or "data.path" in own:
         return existing.resolved(config, member)
@@ -151,9 +151,8 @@ def _given_keys(given: Config, named: Collection[str]) -> set[str]:
     """The keys that the user has given: on the command line, or by a non-default value in their own config file."""
     defaults = schema.flatten(asdict(Config()))
     keys = {key for key, value in schema.flatten(asdict(given)).items() if value != defaults.get(key)}
-    keys |= {key for key in named if "." in key} | {
-        f"{group}.kind" for group in ("adapter", "optim", "precision") if group in named
-    }
+    keys |= {key for key in named if "." in key}
+    keys |= {f"{group}.kind" for group in ("adapter", "optim", "precision") if group in named}
     # Choosing a model preset sets all model keys.
     if "model" in named and given.model.name not in ("pretrained", "transformers"):
         keys |= {key for key in defaults if key.startswith("model.")}
@@ -164,7 +163,3 @@ def _is_given(key: str, own: Collection[str]) -> bool:
     replaced = (taken for start, taken in _REPLACES.items() if any(each.startswith(start) for each in own))
     is_emptied = key.rpartition(".")[0] in own  # as by optim.custom={}
     return key in own or is_emptied or key.startswith(tuple(replaced))
-
-
-def _has_other_sources(given: Config, parent: Parent, own: Collection[str]) -> bool:
-    return "data.path" in own and given.data.path != parent.settings.get("data.path")

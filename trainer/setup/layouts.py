@@ -25,49 +25,49 @@ def check(config: Config) -> None:
     split = {"model.n_heads": model.n_heads, "model.n_kv_heads": model.kv_heads, "model.ffn_dim": model.ffn}
     split["data.seq_len"] = config.data.seq_len
     if model.is_external:  # an external model's sizes are checked by its survey
-        _external(config)
+        _check_external(config)
         split = {}
     max_tp = math.gcd(per_node if config.launcher.procs_per_node or config.launcher.gpus else 0, *split.values())
     for key, size in split.items():
         if size % p.tp:
-            tp = _divisor(max_tp, p.tp)
+            tp = nearest_divisor(max_tp, p.tp)
             raise UserError(f"parallel.tp={p.tp} does not divide {key}={size}. Try parallel.tp={tp}.")
     if p.cp > 1 and (seq_len := config.data.seq_len) % (parts := p.cp * p.tp):
         problem = f"parallel.cp={p.cp} x parallel.tp={p.tp} does not divide data.seq_len={seq_len}"
         raise UserError(f"{problem}. Try data.seq_len={-(-seq_len // parts) * parts}.")
     check_ranks(config, max_tp)
     if p.stages > model.n_layers:
-        pp = _divisor(config.ranks // p.tp, p.pp, model.n_layers * p.pp // p.stages)
+        pp = nearest_divisor(config.ranks // p.tp, p.pp, model.n_layers * p.pp // p.stages)
         remedy = "parallel.schedule=1f1b" if p.pp <= model.n_layers else f"parallel.pp={pp}"
         raise UserError(f"model.n_layers={model.n_layers} cannot fill {p.stages} pipeline stages. Try {remedy}.")
     if config.precision.kind == "fp8":
-        _fp8(config)
+        _check_fp8(config)
     elif config.precision.is_block_scaled:
-        _block_scaled(config)
+        _check_block_scaled(config)
 
 
-def check_ranks(config: Config, room: int = 0) -> None:
-    """Checks that the layout divides the ranks. A suggested parallel.tp also divides `room`, unless that is 0."""
+def check_ranks(config: Config, max_tp: int = 0) -> None:
+    """Checks that the layout divides the ranks. A suggested parallel.tp also divides `max_tp`, unless that is 0."""
     p, per_node = config.parallel, config.resolved.procs_per_node
     if per_node % p.tp:
         more = "" if config.launcher.gpus else f", or launcher.procs_per_node={p.tp}"
         raise UserError(
             f"A tensor group stays inside a node, and parallel.tp={p.tp} does not divide a node's {per_node} workers. "
-            f"Try parallel.tp={_divisor(math.gcd(room, per_node), p.tp)}{more}."
+            f"Try parallel.tp={nearest_divisor(math.gcd(max_tp, per_node), p.tp)}{more}."
         )
     if (groups := config.ranks // p.tp) % p.pp:
-        pp = _divisor(groups, p.pp, config.model.n_layers * p.pp // p.stages)
+        pp = nearest_divisor(groups, p.pp, config.model.n_layers * p.pp // p.stages)
         layout = f"parallel.tp={p.tp} x parallel.pp={p.pp}"
         raise UserError(f"{layout} does not divide the {config.ranks} ranks. Try parallel.pp={pp}.")
     if (rest := groups // p.pp) % p.cp:
         problem = f"parallel.cp={p.cp} does not divide the {rest} ranks that parallel.tp and parallel.pp leave"
-        raise UserError(f"{problem}. Try parallel.cp={_divisor(rest, p.cp)}.")
+        raise UserError(f"{problem}. Try parallel.cp={nearest_divisor(rest, p.cp)}.")
     if p.shards and (data := groups // p.pp) % p.shards:
-        remedy = f"Try parallel.shards={_divisor(data, p.shards)}."
+        remedy = f"Try parallel.shards={nearest_divisor(data, p.shards)}."
         raise UserError(f"parallel.shards={p.shards} does not divide the {data} data-parallel ranks. {remedy}")
 
 
-def _external(config: Config) -> None:
+def _check_external(config: Config) -> None:
     p, kind = config.parallel, config.precision.kind
     name = "A model of your own" if config.model.custom else "A model of transformers"
     for key, size in {"pp": p.pp, "cp": p.cp, "tp": p.tp if config.model.custom else 1}.items():
@@ -78,7 +78,7 @@ def _external(config: Config) -> None:
         raise UserError(f"precision={kind} is only for keepstep's decoder. Try precision=fp8.")
 
 
-def _fp8(config: Config) -> None:
+def _check_fp8(config: Config) -> None:
     is_known = config.resolved.survey or not config.model.is_external
     if is_known and not dims.fp8_layers(config):
         raise UserError(
@@ -95,7 +95,7 @@ def _fp8(config: Config) -> None:
         raise UserError(f"FP8 needs sequences in multiples of {unit}. Try data.seq_len={-(-seq_len // unit) * unit}.")
 
 
-def _block_scaled(config: Config) -> None:
+def _check_block_scaled(config: Config) -> None:
     kind = config.precision.kind
     if config.parallel.tp > 1:
         raise UserError(f"precision={kind} takes no tensor parallelism. Try parallel.tp=1, or precision=fp8.")
@@ -114,7 +114,7 @@ def _block_scaled(config: Config) -> None:
 def uneven_batch(config: Config) -> str | None:
     """Why the global batch would need padding, or None if it divides evenly."""
     batch, micro, data = config.train.global_batch, config.train.micro_batch, dims.ParallelDims.of(config).data
-    if batch == even_batch(config):
+    if batch == next_even_batch(config):
         return None
     if batch % (data * (micro or 1)):
         ranks = f"{data} data-parallel ranks" if data < config.ranks else f"{data} ranks"
@@ -125,11 +125,11 @@ def uneven_batch(config: Config) -> str | None:
     return f"train.global_batch={batch} makes {count} micro-batches, and a pipeline takes {need} {config.parallel.pp}"
 
 
-def even_batch(config: Config) -> int:
+def next_even_batch(config: Config) -> int:
     """The next global batch that needs no padding."""
     data, micro = dims.ParallelDims.of(config).data, config.train.micro_batch or 1
     return data * micro * dims.passes(replace(config, train=replace(config.train, micro_batch=micro)), data)
 
 
-def _divisor(of: int, near: int, most: int = 4096) -> int:
+def nearest_divisor(of: int, near: int, most: int = 4096) -> int:
     return min((n for n in range(1, min(max(1, most), 4096) + 1) if of % n == 0), key=lambda n: abs(n - near))

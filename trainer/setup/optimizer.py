@@ -2,20 +2,18 @@
 
 from keepstep.errors import UserError
 from keepstep.launch import processes
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Config, Optim, Parallel
 from keepstep.trainer.config.dims import ParallelDims
 from keepstep.trainer.setup import own_code
 
 
-def check(config: Config) -> None:
-    custom = config.optim.custom
+def check(optim: Optim, parallel: Parallel) -> None:
+    custom = optim.custom
     if custom and "." not in str(custom.get("_target_")):
         raise UserError("optim.custom needs optim.custom._target_, a module and a class: torch.optim.SGD")
-    if custom and config.parallel.kind == "zero3":
+    if (custom or optim.kind == "muon") and parallel.kind == "zero3":
         raise UserError("parallel=zero3 takes only AdamW. Try parallel=fsdp, which shards the same state.")
-    if config.optim.kind == "muon" and config.parallel.kind == "zero3":
-        raise UserError("parallel=zero3 takes only AdamW. Try parallel=fsdp, which shards the same state.")
-    if config.optim.kind == "muon" and custom:
+    if optim.kind == "muon" and custom:
         raise UserError("optim=muon and optim.custom each name an optimizer. Leave one out.")
     for key in custom.keys() & {"lr", "weight_decay"}:
         raise UserError(f"optim.custom.{key} would be overridden. Set optim.{key} instead.")

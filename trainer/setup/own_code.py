@@ -76,7 +76,7 @@ def refuse_nondeterministic(config: Config, what: str, operators: Collection[str
 
 
 @contextmanager
-def trying(config: Config, problem: str, prefer_frozen: bool = True) -> Iterator[None]:
+def trying(config: Config, problem: str, prefer_frozen: bool) -> Iterator[None]:
     """Makes the user's files importable as a job will have them, and turns any exception into a UserError."""
     with tempfile.TemporaryDirectory() as folder:
         # A job gets copies of only these files, not the rest of their folder.

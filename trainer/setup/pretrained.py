@@ -35,7 +35,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 # Keys that transformers does not read for these families.
 _UNREAD = {"mistral": ("attention_bias", "mlp_bias"), "qwen2": ("attention_bias", "mlp_bias"), "qwen3": ("mlp_bias",)}
-ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_type", "rope_context", "rope_low", "rope_high")
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_type", "rope_context", "rope_low", "rope_high")
 _DROPOUTS = ("attention_dropout", *_GPT_DROPOUTS)
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
@@ -56,7 +56,7 @@ def describe_any(config: Config) -> Config:
 def describe(config: Config, adapter_needs_source: bool = True) -> Config:
     """Fills in the model's shape and revision from model.source. Downloads all that it needs but the weights."""
     model = config.model
-    external.check_keys(config)
+    external.check_keys(model, config.adapter)
     if not external.needs_source(config) and config.resolved.weights:
         return config
     if model.source and model.init_std != Model().init_std:
@@ -94,20 +94,20 @@ def describe(config: Config, adapter_needs_source: bool = True) -> Config:
     }
     changed = {key: value for key, value in given.items() if value != getattr(shape, key)}
     for key, value in changed.items():
-        can_change = (key in ROPE_KEYS and not shape.gpt) or (key == "vocab_size" and value > shape.vocab)
+        can_change = (key in _ROPE_KEYS and not shape.gpt) or (key == "vocab_size" and value > shape.vocab)
         if not can_change:
             raise UserError(f"model.{key}={value}, but {model.source} has {getattr(shape, key)}. Leave the key out.")
     if changed.get("rope_scaling") and not shape.rope_scaling and "rope_context" not in given:
         changed["rope_context"] = settings.get("max_position_embeddings", shape.rope_context)
     # rope_context is recorded along with rope_scaling, so that a later launch does not derive it again.
-    rope_keys = [key for key in ROPE_KEYS if key in changed or (key == "rope_context" and "rope_scaling" in changed)]
+    rope_keys = [key for key in _ROPE_KEYS if key in changed or (key == "rope_context" and "rope_scaling" in changed)]
     resolved = replace(config.resolved, weights=str(folder), rope_keys=rope_keys)
     return replace(config, model=replace(shape, **changed), resolved=resolved)
 
 
 def with_named_rope(config: Config, named: Collection[str]) -> Config:
     """Records which RoPE keys the command sets, since a key set to its default would otherwise look unset."""
-    keys = [key for key in ROPE_KEYS if f"model.{key}" in named and config.model.source]
+    keys = [key for key in _ROPE_KEYS if f"model.{key}" in named and config.model.source]
     return replace(config, resolved=replace(config.resolved, rope_keys=keys)) if keys else config
 
 

@@ -38,15 +38,17 @@ def resolve(config: Config, reread_data: bool = True) -> Config:
     validate.enough_data(config)
     validate.evaluation(config)
 
-    if config.model.is_external:
-        return budget.with_length(prompts.tokenized(external.surveyed(config)))
-    config = vocabulary.fitted(config)
+    config = external.surveyed(config) if config.model.is_external else _with_decoder_sizes(vocabulary.fitted(config))
+    return budget.with_length(prompts.tokenized(config))
+
+
+def _with_decoder_sizes(config: Config) -> Config:
     model = config.model
     if model.gpt:
         model = replace(model, max_positions=model.max_positions or config.data.seq_len)
     model = replace(model, n_kv_heads=model.kv_heads, ffn_dim=model.ffn)
     groups.check(config.optim, config.adapter.tensors(model) or model.tensors)
-    return budget.with_length(prompts.tokenized(replace(config, model=model)))
+    return replace(config, model=model)
 
 
 def with_data(config: Config, reread: bool) -> Config:
@@ -68,7 +70,7 @@ def without_data(config: Config) -> Config:
     validate.sizes(config)
     validate.adapter(config)
     libraries.check(config)
-    optimizer.check(config)
+    optimizer.check(config.optim, config.parallel)
     own_code.check(config)
     config = launcher_keys.resolve(config)
     layouts.check(config)
@@ -76,22 +78,17 @@ def without_data(config: Config) -> Config:
 
 
 def absolute(config: Config) -> Config:
-    config = signed_urls.moved_aside(launcher_keys.absolute(config))
+    config = signed_urls.moved_aside(launcher_keys.absolute(config)).with_data_paths(sources.absolute)
     data = config.data
     is_folder = data.tokenizer not in ("bytes", "model") and os.path.isdir(os.path.expanduser(data.tokenizer))
-    paths = [sources.absolute(path) for path in data.paths if path]
     scheduler = schedulers.get(config.launcher.kind)
     data = replace(
         data,
-        path=paths if len(paths) > 1 else next(iter(paths), None),
-        val_path=data.val_path and sources.absolute(data.val_path),
-        stages=[replace(stage, path=list(map(sources.absolute, stage.path))) for stage in data.stages],
         tokenizer=str(full_path(data.tokenizer)) if is_folder else data.tokenizer,
         chat_template=full_path(data.chat_template),
         cache_dir=full_path(data.cache_dir) or scheduler.shared_default(config, prepare.cache_of(config), "cache"),
     )
-    sets = {name: sources.absolute(path) for name, path in config.eval.sets.items() if path}
-    config = replace(config, data=data, eval=replace(config.eval, sets={**sets}))
+    config = replace(config, data=data)
     if config.run.init_from and is_url(config.run.init_from):
         parent = from_url.parent_folder(config.run.init_from, prepare.cache_of(config))
         config = replace(config, run=replace(config.run, init_from=str(parent)))

@@ -9,7 +9,7 @@ from keepstep.trainer.config import Config
 
 def moved_aside(config: Config) -> Config:
     """Replaces each URL that has credentials with its `urls.label`. `resolved.signed_urls` keeps the full URL."""
-    data, resolved = config.data, config.resolved
+    resolved = config.resolved
     whole: dict[str, str] = {}
     given: dict[str, str] = {}  # the entries of `whole` that come from this command
 
@@ -23,14 +23,6 @@ def moved_aside(config: Config) -> Config:
             whole.setdefault(name, resolved.signed_urls[name])
         return name
 
-    paths = [label(path) for path in data.paths if path]
-    data = replace(
-        data,
-        path=paths if len(paths) > 1 else next(iter(paths), None),
-        val_path=data.val_path and label(data.val_path),
-        stages=[replace(stage, path=list(map(label, stage.path))) for stage in data.stages],
-    )
-    sets = {name: path and label(path) for name, path in config.eval.sets.items()}
+    config = config.with_data_paths(label)
     other_data = {urls.label(path): name for path, name in resolved.other_data.items()}
-    resolved = replace(resolved, signed_urls=whole, other_data=other_data)
-    return replace(config, data=data, eval=replace(config.eval, sets=sets), resolved=resolved)
+    return replace(config, resolved=replace(resolved, signed_urls=whole, other_data=other_data))

@@ -97,7 +97,7 @@ def adapter(config: Config) -> None:
 def even_batch(config: Config) -> None:
     """Refuses a batch that needs padding. Only for a new run: one that resumes on other ranks must keep its batch."""
     if problem := layouts.uneven_batch(config):
-        raise UserError(f"{problem}. Try train.global_batch={layouts.even_batch(config)}.")
+        raise UserError(f"{problem}. Try train.global_batch={layouts.next_even_batch(config)}.")
 
 
 def enough_data(config: Config) -> None:
@@ -149,5 +149,5 @@ def space(config: Config, folder: Path, held: int) -> str | None:
 
 def _divides(small_key: str, small: int, big_key: str, big: int) -> None:
     if big % small:
-        nearest = min((n for n in range(1, min(big, 4096) + 1) if big % n == 0), key=lambda n: abs(n - small))
+        nearest = layouts.nearest_divisor(big, small)
         raise UserError(f"{small_key}={small} does not divide {big_key}={big}. Try {small_key}={nearest}.")

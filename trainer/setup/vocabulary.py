@@ -37,22 +37,19 @@ def fitted(config: Config) -> Config:
     if model.is_external:
         _check_external_adapter(config, has_grown=config.model.vocab > model.vocab, known=theirs)
         return config
-    if config.model.vocab > max(size, _source_rows(config)):
+    head = stored.Stored(config.resolved.source_folder).head(model)
+    if config.model.vocab > max(size, head.shape[0]):
         raise UserError("PEFT grows a base model only to its tokenizer's size. Leave out model.vocab_size.")
     # A token that the base model has never seen needs its rows trained.
     added = [ours[token] for token in config.data.added_tokens if token not in theirs]
-    added += range(_source_rows(config), config.model.vocab)
+    added += range(head.shape[0], config.model.vocab)
     chosen = {*added, *(_id_of(token, ours, config.model.vocab) for token in config.adapter.tokens)}
     config = replace(config, adapter=replace(config.adapter, tokens=[*sorted(chosen)]))
-    _warn_of_an_untrained_end(config, ours)
+    _warn_of_an_untrained_end(config, head, ours)
     is_own = config.data.tokenizer in ("model", model.source)
+    trains_whole_tables = set(model.tables) <= set(config.adapter.whole_tables(model))
     frozen = [number for token, number in ours.items() if token not in theirs and number not in chosen]
-    if (
-        frozen
-        and extends
-        and not is_own
-        and not set(config.model.tables) <= set(config.adapter.whole_tables(config.model))
-    ):
+    if frozen and extends and not is_own and not trains_whole_tables:
         tokens_to_train = ",".join(map(str, sorted({*frozen, *chosen})))
         problem = f"data.tokenizer adds {len(frozen)} tokens, whose rows the adapter does not train."
         print(f"Warning: {problem} Add 'adapter.tokens=[{tokens_to_train}]'.", file=sys.stderr)
@@ -83,11 +80,7 @@ def _id_of(token: int | str, ids: dict[str, int], size: int) -> int:
     return number
 
 
-def _source_rows(config: Config) -> int:
-    return stored.Stored(config.resolved.source_folder).head(config.model).shape[0]
-
-
-def _warn_of_an_untrained_end(config: Config, ids: dict[str, int]) -> None:
+def _warn_of_an_untrained_end(config: Config, head: stored.Entry, ids: dict[str, int]) -> None:
     """Warns if the adapter cannot learn the token that ends a reply, because its frozen row looks untrained.
 
     In a base model, the rows of chat tokens are often near zero, or nearly identical to each other.
@@ -96,7 +89,6 @@ def _warn_of_an_untrained_end(config: Config, ids: dict[str, int]) -> None:
     stops = files.read_json(folder / "generation_config.json").get("eos_token_id", [])
     if not stops or stops[0] in adapter.tokens or config.model.tables[-1] in adapter.whole_tables(config.model):
         return
-    head = stored.Stored(config.resolved.source_folder).head(config.model)
     special = [token["id"] for token in files.read_json(folder / "tokenizer.json").get("added_tokens", ())]
     others = sorted({*special, *range(head.shape[0] - 8, head.shape[0])} - {stops[0]}, key=lambda n: abs(n - stops[0]))
     (own,) = stored.rows(head, stops[:1])

@@ -133,5 +133,17 @@ class Clamped(nn.Module):
         return self.head(self.embed(tokens))
 
 
+class LowRank(nn.Module):
+    """Its parameters have the names of an adapter's."""
+
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
+        self.head.lora_A, self.head.lora_B = nn.Parameter(torch.ones(2, 8)), nn.Parameter(torch.ones(8, 2))
+
+    def forward(self, tokens):
+        return self.head(self.embed(tokens) @ self.head.lora_B @ self.head.lora_A)
+
+
 def loss_above_the_median(logits, targets):
     return F.cross_entropy(logits, targets, reduction="none") + 0 * logits.median(1).values

@@ -8,9 +8,10 @@ from keepstep.errors import UserError
 from keepstep.trainer.model import loss
 from keepstep.trainer.model.decoder import Decoder
 from keepstep.trainer.setup import own_code
+from keepstep.world import World
 from tests.harness import TEXT
 from tests.models import save_talks, save_tokenizer
-from tests.ranks import configure, first_gradients, train_each
+from tests.ranks import configure, first_gradients, fresh, train_each
 from tests.trainer.external import mine
 
 pytestmark = pytest.mark.models
@@ -31,6 +32,11 @@ def test_experts_that_get_no_token_on_a_rank_hang_no_layout():
     torch.testing.assert_close(mixtures, [alone[0]] * 3, rtol=0, atol=1e-5)
     torch.testing.assert_close(bigram, alone[1], rtol=0, atol=1e-4)
     assert [name for name in bigram[2] if name.startswith("momentum")] == ["momentum/1.weight"]
+
+
+def test_a_parameter_named_like_an_adapters_keeps_the_values_that_its_code_gives_it():
+    weights = fresh(World(0, 1, torch.device("cpu")), own("LowRank")).model.weights()
+    assert (weights["head.lora_A"] == 1).all() and (weights["head.lora_B"] == 1).all()
 
 
 def test_a_module_that_knows_nothing_of_packing_gets_each_sample_alone(tmp_path):

@@ -124,6 +124,15 @@ def test_a_measured_run_corrects_the_speed(plan, undisturbed):
     assert 3 * found["tokens_per_s_per_gpu"] == pytest.approx(speeds[len(speeds) // 2])
 
 
+def test_a_measured_run_is_modelled_with_the_kernels_of_the_plans_hardware(plan, run, tmp_path):
+    same = "precision=mxfp8 model.dim=1024 model.vocab_size=257 train.device=cpu launcher.procs_per_node=1"
+    run(f"run {same} data.path={TEXT} data.seq_len=16 launcher=manual run.dir=measured")
+    rows = [json.dumps({"step": step, "attempt": 1, "seconds": 2.0}) + "\n" for step in range(1, 6)]
+    (tmp_path / "measured/metrics.jsonl").write_text("".join(rows))
+    found = plan(f"{same} data.seq_len=16 hardware=b200 plan.measured_run=measured")
+    assert sum(found["step_seconds"].values()) == pytest.approx(2.0)
+
+
 @pytest.mark.parametrize(
     ("override", "said"),
     [

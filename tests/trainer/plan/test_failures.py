@@ -9,7 +9,7 @@ import pytest
 from keepstep.launch.recovery.policy import Failure, Limits, RecoveryState, decide
 from keepstep.launch.submit import compose
 from keepstep.trainer.plan import failures
-from keepstep.trainer.plan.workload import Work
+from keepstep.trainer.plan.inputs import Work
 from keepstep.utils import units
 
 STEP = 10

@@ -8,7 +8,7 @@ import torch
 from keepstep.trainer.data.batches import Batches
 from keepstep.trainer.parallel import engines
 from keepstep.trainer.plan import memory
-from keepstep.trainer.plan.workload import Layout, Work
+from keepstep.trainer.plan.inputs import Layout, Work
 from tests import ranks
 from tests.harness import TEXT
 

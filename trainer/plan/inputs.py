@@ -69,8 +69,8 @@ class Work:
         # The parameters and widths of the layers in any format below BF16, averaged over the blocks.
         narrow = [linears[name] for name in dims.narrow_layers(config)]
         share = len(dims.narrow_blocks(config)) / model.n_layers
-        self.block_fp8 = share * sum(layer.inputs * layer.outputs for layer in narrow)
-        self.fp8_widths = share * sum(layer.inputs + layer.outputs for layer in narrow)
+        self.narrow_parameters = share * sum(layer.inputs * layer.outputs for layer in narrow)
+        self.narrow_widths = share * sum(layer.inputs + layer.outputs for layer in narrow)
         self.emulated = config.precision.is_block_scaled and not (
             config.hardware.fp4_tflops and dims.fits_tiles(config)
         )
@@ -78,22 +78,22 @@ class Work:
         self.checkpoint_bytes = config.checkpoint_bytes
         self.moment_bytes = self.checkpoint_bytes / self.trained - 4  # for each trained parameter, on average
         self.state_bytes = 4 * self.trained + self.checkpoint_bytes + (frozen if self.frozen else 0)
-        self.offloaded = 16 * self.trained if config.parallel.offload_optimizer else 0  # bytes, over all hosts
-        self.host = units.size(config.launcher.mem or "0") or config.hardware.host_gib * 2**30
+        self.offloaded_bytes = 16 * self.trained if config.parallel.offload_optimizer else 0  # over all hosts
+        self.host_bytes = units.size(config.launcher.mem or "0") or config.hardware.host_gib * 2**30
         # Selective recomputation keeps the output of every other matmul. An adapter adds two matmuls to its layer.
         matmuls = []
         for name, (inputs, outputs, *_) in linears.items():
             matmuls.append((inputs, outputs))
             if adapter.adapts(name):
                 matmuls += [(inputs, adapter.rank), (adapter.rank, outputs)]
-        self.kept_widths = sum(outputs for _, outputs in matmuls[::2])
-        self.redone = sum(inputs * outputs for inputs, outputs in matmuls[1::2]) / self.block
+        self.saved_widths = sum(outputs for _, outputs in matmuls[::2])
+        self.recomputed_share = sum(inputs * outputs for inputs, outputs in matmuls[1::2]) / self.block
 
     def tokens(self, layout: Layout) -> int:
         """The tokens of one micro-batch that a tensor group holds."""
         return layout.micro * self.seq_len // layout.cp
 
-    def traded(self, layout: Layout) -> float:
+    def all_to_all_values(self, layout: Layout) -> float:
         """The number of values that context parallelism exchanges per token: queries, keys, values and outputs."""
         heads, kv_heads = self.model.n_heads // layout.tp, self.model.kv_heads // layout.tp
         padded = -(-heads // layout.cp) * layout.cp
