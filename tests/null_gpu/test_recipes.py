@@ -6,8 +6,8 @@ import pytest
 
 from keepstep import conf
 from keepstep.trainer.plan import memory
-from keepstep.trainer.plan.workload import Layout, Work
 from tests.null_gpu.engine import configure, expected_syncs, steps
+from keepstep.trainer.plan.inputs import Layout, Work
 
 pytestmark = [pytest.mark.null_gpu, pytest.mark.slow]
 
