@@ -61,17 +61,16 @@ def spawn(run: RunFolder, *args: str, env: dict[str, str], **options: Any) -> "s
     The child has its own session, so it gets no Ctrl-C from the terminal, only the signals that its parent passes on.
     """
     env = {**os.environ, **env, _PARENT: str(os.getpid())}
-    reading_end, writing_end = os.pipe()
-    with open(reading_end, "rb") as script:
-        with open(writing_end, "wb") as pipe:
-            pipe.write(_entry_script())
+    with open(os.memfd_create("keepstep-main"), "w+b") as script:
+        script.write(_entry_script())
+        script.seek(0)
         argv = [sys.executable, "-P", "-", str(run.code), *args]
         return subprocess.Popen(argv, env=env, stdin=script, start_new_session=True, **options)
 
 
 @cache
 def _entry_script() -> bytes:
-    """The source of `frozen_main`, which `spawn` pipes to the child's stdin.
+    """The source of `frozen_main`, which `spawn` gives the child as its stdin.
 
     If Python had to open the file itself, a storage error would make it exit.
     """
