@@ -4,10 +4,13 @@ The choice follows from the project's source alone. So each attempt, the first i
 """
 
 import ast
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+log = logging.getLogger(__name__)
 
 # Libraries that are slow to import and safe to fork, with the modules that hold most of that time
 _LIBRARIES = {
@@ -22,7 +25,6 @@ _LIBRARIES = {
 _VARIABLE = r"""["'](?:HF_|HUGGING_?FACE_|TRANSFORMERS_|DATASETS_|DS_|XDG_|USE_)\w+["']"""
 _SETS_VARIABLE = re.compile(rf"environ\[{_VARIABLE}\]\s*=(?!=)|(?:setdefault|putenv)\(\s*{_VARIABLE}")
 _SETS_ANY_VARIABLE = re.compile(r"""environ\[[^"'\]]+\]\s*=(?!=)|environ\.update\(|environ\s*\|=|load_dotenv\(""")
-_MUST_COME_FIRST = {"unsloth"}  # it patches the others as they are imported
 
 
 def modules(command: Sequence[str], files: Sequence[Path]) -> list[str]:
@@ -31,6 +33,7 @@ def modules(command: Sequence[str], files: Sequence[Path]) -> list[str]:
     pending = [f"{command[1]}.__main__" if command[0] == "-m" else Path(command[0]).stem]
     imported: set[str] = set()
     classes: set[str] = set()  # transformers imports the module of each class only when the class is named
+    obstacles: list[str] = []  # the reasons to preload nothing
     while pending:
         module = pending.pop()
         if module.partition(".")[0] == "keepstep":
@@ -41,12 +44,19 @@ def modules(command: Sequence[str], files: Sequence[Path]) -> list[str]:
         parts = tuple(module.lstrip(".").split("."))
         for file in [file for count in range(len(parts)) for file in by_name.pop(parts[: count + 1], [])]:
             text = file.read_text(errors="replace")
-            if _SETS_VARIABLE.search(text) or _SETS_ANY_VARIABLE.search(text):
-                return []
+            if match := _SETS_VARIABLE.search(text) or _SETS_ANY_VARIABLE.search(text):
+                line = text.count("\n", 0, match.start()) + 1
+                obstacles.append(
+                    f"{file}:{line} may set a variable that they read at import. Set it with launcher.env.NAME=VALUE."
+                )
             pending += _imports(text)
-    if imported & _MUST_COME_FIRST:
+    if "unsloth" in imported:
+        obstacles.append("The script imports unsloth, which patches them as they are imported.")
+    listed = [module for library, slow_modules in _LIBRARIES.items() if library in imported for module in slow_modules]
+    if listed and obstacles:
+        libraries = ", ".join(library for library in _LIBRARIES if library in imported)
+        log.warning("Restarts are slower, since these libraries are not preloaded: %s. %s", libraries, obstacles[-1])
         return []
-    listed = [module for library, its in _LIBRARIES.items() if library in imported for module in its]
     # Accelerate imports deepspeed, if that is installed, when it first unwraps a model.
     last = ["deepspeed"] if imported & {"accelerate", "transformers", "trl"} else []
     return [*listed, *sorted(classes), *last]

@@ -28,6 +28,28 @@ def test_a_library_is_preloaded_if_it_is_imported_and_nothing_must_come_first(tm
     assert preloading.modules([str(files[0])], files) == (["peft"] if is_preloaded else [])
 
 
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("import peft\nos.environ.update(settings)", "train.py:2 may set a variable"),
+        ("load_dotenv()\nimport peft", "train.py:1 may set a variable"),
+        ("import unsloth, peft", "imports unsloth"),
+    ],
+)
+def test_a_warning_says_why_nothing_is_preloaded(tmp_path, caplog, source, reason):
+    (script := tmp_path / "train.py").write_text(source)
+    assert preloading.modules([str(script)], [script]) == []
+    (warning,) = caplog.messages
+    assert "not preloaded: peft." in warning and reason in warning
+
+
+@pytest.mark.parametrize("source", ["import peft", "import torch\nload_dotenv()"])
+def test_there_is_no_warning_if_no_preload_is_lost(tmp_path, caplog, source):
+    (script := tmp_path / "train.py").write_text(source)
+    preloading.modules([str(script)], [script])
+    assert not caplog.messages
+
+
 def test_a_library_that_is_run_as_a_module_is_preloaded():
     assert "trl.trainer.sft_trainer" in preloading.modules(["-m", "trl.scripts.sft"], [])
 
