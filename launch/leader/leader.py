@@ -20,7 +20,7 @@ from keepstep.launch.config import LaunchConfig
 from keepstep.launch.leader.attempts.actions import JobEnd
 from keepstep.launch.leader.background.services import Services
 from keepstep.launch.leader.checkpoints import uploads
-from keepstep.launch.leader.health import preflight
+from keepstep.launch.leader.health import full_check
 from keepstep.launch.leader.loop import Loop
 from keepstep.launch.leader.rendezvous import Rendezvous
 from keepstep.launch.leader.state.exclusion_list import ExclusionList
@@ -87,7 +87,7 @@ class Leader:
         try:
             if config.resolved.check_only:
                 present, absent = rendezvous.gather()
-                preflight.full(run, config, self.nodes, present, list(absent))
+                full_check.run(run, config, self.nodes, present, list(absent))
                 return JobEnd("finished", "Checked.")
             assembly = rendezvous.take_over() if self._term.last_leader else None
             return self._loop.run(assembly or rendezvous.new_round(self._loop.may_blame, self.outages.affected))

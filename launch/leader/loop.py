@@ -19,7 +19,7 @@ from keepstep.launch.leader.attempts.actions import JobEnd
 from keepstep.launch.leader.attempts.attempt import Attempt
 from keepstep.launch.leader.attempts.roster import Roster
 from keepstep.launch.leader.background.services import Services
-from keepstep.launch.leader.health import node_test
+from keepstep.launch.leader.health import after_failure
 from keepstep.launch.leader.health.spare_checks import SpareChecks
 from keepstep.launch.leader.rendezvous import Assembly
 from keepstep.launch.leader.state.context import Context
@@ -110,7 +110,7 @@ class Loop:
             context = replace(context, recovery=state)
             had_gpus |= attempt.device == "cuda"
             if failure:
-                failure = node_test.after_failure(context, failure, had_gpus, self.may_blame)
+                failure = after_failure.with_findings(context, failure, had_gpus, self.may_blame)
             self._has_steps |= context.record.last_step > 0
             # If the wait is cut short, the next job makes the remaining on_commit calls.
             is_complete = attempt.is_complete and self.await_commit_hook()

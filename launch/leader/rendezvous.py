@@ -11,7 +11,7 @@ from keepstep.errors import UserError
 from keepstep.launch import schedulers
 from keepstep.launch.config import LaunchConfig, Rewind
 from keepstep.launch.leader.attempts import arbiter
-from keepstep.launch.leader.health import preflight
+from keepstep.launch.leader.health.node_test import NodeTest
 from keepstep.launch.leader.state.exclusion_list import ExclusionList
 from keepstep.launch.leader.state.nodes import Nodes
 from keepstep.launch.leader.succession import handover
@@ -98,7 +98,7 @@ class Rendezvous:
         rewind = config.resolved.rewind
         state, failure = self._read("reading the last job's record", partial(_inherit, run, self._term.job, rewind))
         excluded = self._exclusions.entries()
-        unfit = preflight.quick(run, config, self._nodes, present)
+        unfit = NodeTest(config, self._nodes, "job_start").run(present)
         log.info("Joined: %s. Absent: %s. Failed the preflight check: %s.", present, absent, unfit)
         tolerated = {node: f"it is excluded ({excluded[node].evidence})" for node in present if node in excluded}
         # If many nodes fail at once, the cause is not the nodes.

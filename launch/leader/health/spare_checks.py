@@ -6,10 +6,9 @@ import threading
 from collections.abc import Sequence
 
 from keepstep.launch.config import LaunchConfig
-from keepstep.launch.leader.health import preflight
-from keepstep.launch.leader.state.nodes import ANSWER_SECONDS, Nodes
+from keepstep.launch.leader.health.node_test import NodeTest
+from keepstep.launch.leader.state.nodes import Nodes
 from keepstep.launch.leader.watch.nodes import NodeWatch
-from keepstep.launch.recovery import diagnosis
 from keepstep.protocol import messages
 from keepstep.utils import clock, threads
 
@@ -47,22 +46,19 @@ class SpareChecks:
 
     def _test_newcomers(self, names: Sequence[str], needs_gpus: bool) -> None:
         self._nodes.poll(names, messages.Halt())  # a node that rejoins after being cut off may still have workers
-        healths = self._nodes.poll(names, messages.CheckGpus())
-        faults = preflight.wrong_products(self._config, self._nodes, names, needs_gpus, preflight.FIRST_SECONDS)
-        faults |= {node: "; ".join(health.problems) for node, health in healths.items() if health.problems}
+        faults = NodeTest(self._config, self._nodes, "joining", needs_gpus).run(names)
         self._results.put({node: faults.get(node) for node in names})
 
     def _test_spares(self, names: Sequence[str], needs_gpus: bool, cancelled: threading.Event) -> None:
-        faults = diagnosis.own_faults(self._nodes.poll(names, messages.CheckGpus()))
+        test = NodeTest(self._config, self._nodes, "retest", needs_gpus)
+        test.check_drivers(names)
         with self._workers_on_spares:
             if cancelled.is_set():
                 return
-            rest = [node for node in names if node not in faults]
-            faults |= preflight.wrong_products(
-                self._config, self._nodes, rest, needs_gpus, ANSWER_SECONDS, cancelled.is_set
-            )
+            test.check_product(names, cancelled.is_set)
         if cancelled.is_set():
             return
+        faults = test.faults
         log.info("Tested the spares %s. Those that failed: %s.", list(names), faults)
         for node in faults.keys() & self._nodes.members.keys():
             self._watch.unhealthy(messages.Unhealthy(faults[node], settle_seconds=0, node=node))
