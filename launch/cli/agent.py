@@ -11,7 +11,7 @@ from pathlib import Path
 from keepstep.launch import processes, schedulers
 from keepstep.launch.agent import main as agent
 from keepstep.launch.records import agent_log, code
-from keepstep.launch.schedulers.base import STORAGE_EXIT_CODE, NodeReplacer
+from keepstep.launch.schedulers.base import STORAGE_EXIT_CODE, Supervisor
 from keepstep.run import storage
 from keepstep.run.folder import RunFolder
 
@@ -42,7 +42,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
         if args.join:  # its end is not the run's, so nothing is handed on after it
             return agent.join(run, args.job, args.name, args.index) if args.after is None else int(args.after)
         job = args.job
-        if job and not args.job_id and isinstance(allocation, NodeReplacer):
+        if job and not args.job_id and isinstance(allocation, Supervisor):
             return allocation.supervise(run, job)
         if job and not args.job_id:
             job = waiter.retry("finding the job", lambda: allocation.job_number(run, args.job), storage.MISTAKES)

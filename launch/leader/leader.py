@@ -159,7 +159,7 @@ class Leader:
         if end and not self._await_uploads(end):
             end = replace(end, cause=f"{end.cause} The upload has failed: `keepstep resume` repeats it.")
         self.begin_ending()
-        self.services.stop_replenishing(job_ends=end is not None)
+        self.services.stop_replacing(job_ends=end is not None)
         self.services.stop_acting()
         self.alarms.close()
         number = self._loop.claimer.last_attempt or self._loop.retry(
@@ -231,7 +231,7 @@ class Leader:
         self.storage_watch.close()
         if self._loop.context:
             self._loop.context.record.close()
-        self.services.stop_replenishing(job_ends=False)
+        self.services.stop_replacing(job_ends=False)
         self.services.close_exporters(wait=False)
         self.nodes.end_job("outvoted")
         if self.allocation.managed and not self._others_go_on():

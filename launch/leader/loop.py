@@ -97,7 +97,7 @@ class Loop:
             context, plan = self._recover(state, failure, running, assembly)
             if plan.action != "restart":
                 self._leader.begin_ending()
-                self._leader.services.stop_replenishing(job_ends=True)
+                self._leader.services.stop_replacing(job_ends=True)
                 return actions.leave(context, plan, self._alarms)
             self._nodes.set_roster(context.recovery.roster, before=state.roster)
             if self._term.node not in context.recovery.roster:

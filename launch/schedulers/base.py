@@ -6,13 +6,14 @@ scheduler that has no queue and cannot be asked anything.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
 
 from keepstep.launch.config import LaunchConfig, Launcher
 from keepstep.launch.records.jobs import Job
+from keepstep.launch.schedulers.replacer import Replacer, RunRecord
 from keepstep.run.folder import RunFolder
 
 # "ending": the job is still in the queue, in a transitional state. A "cancelled" or "ended" job has left the queue.
@@ -126,6 +127,9 @@ class Allocation:
 
     kind = "manual"  # as stored in the job's record
     managed = False  # a scheduler owns the job: it enforces a deadline, and keeps the nodes until the job is cancelled
+    # The scheduler starts an agent in place of each that ends, as Kubernetes does. If so, SIGTERM concerns only the
+    # node that gets it, a rendezvous has no time limit, and the run continues in a new round of the same job.
+    replaces_nodes = False
     id: str | None = None
     deadline = math.inf  # the time limit when the job began, in Unix time
 
@@ -138,15 +142,6 @@ class Allocation:
     cores: int | None = None
     memory_bytes: int | None = None
     array_task = 0
-
-    @property
-    def replaces_nodes(self) -> bool:
-        """Whether the scheduler replaces single nodes, as Kubernetes does.
-
-        If so, SIGTERM concerns only the node that gets it, a rendezvous has no time limit, and the run continues in a
-        new round of the same job instead of in a new job.
-        """
-        return isinstance(self, NodeReplacer)
 
     def expected_nodes(self, launcher: Launcher) -> int:
         return launcher.nodes + launcher.spares
@@ -166,6 +161,10 @@ class Allocation:
     def status(self, tries: int = 1) -> JobStatus | None:
         """The job's current status, or None if the scheduler does not answer."""
         return JobStatus()
+
+    def replacer(self, run: RunFolder, config: LaunchConfig, job: int, record: RunRecord) -> Replacer | None:
+        """What gets this job new nodes for those that it loses. None if the scheduler has no way to."""
+        return None
 
     def hand_on(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
         """Arranges the next job, without the nodes in `avoid`. Raises UserError if the run cannot go on."""
@@ -188,42 +187,11 @@ class Allocation:
 
 
 @runtime_checkable
-class SpareSource(Protocol):
-    """An allocation whose scheduler can be asked for more nodes, each in a job of its own."""
-
-    def spare_request(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> Callable[[], str]:
-        """Reads the run folder, and returns a function that requests one node to run `keepstep agent RUN --join`.
-
-        That function needs no storage. It returns the request's id, or raises UserError.
-        """
-
-    def live_spares(self, ids: Collection[str]) -> set[str] | None:
-        """The requests that are still queued or running. None if the scheduler does not answer."""
-
-    def cancel_spares(self, ids: Collection[str]) -> None:
-        """Withdraws these requests."""
-
-
-@runtime_checkable
-class NodeReplacer(Protocol):
-    """An allocation whose scheduler starts an agent in place of each that ends."""
-
-    grace_seconds: float  # from SIGTERM to SIGKILL
+class Supervisor(Protocol):
+    """An allocation that keeps a process on each node, to start that node's agent again for each round."""
 
     def supervise(self, run: RunFolder, job: int) -> int:
         """Runs one node's agents, one round after another. Returns the node's exit code."""
-
-    def renew_failure_limit(self) -> str | None:
-        """Keeps past evictions from counting toward the job's failure limit.
-
-        Returns a warning if the job lacks the permission for this.
-        """
-
-    def replace(self, nodes: Collection[str]) -> None:
-        """Has the scheduler start agents in place of these lost ones."""
-
-    def out_of_memory(self) -> dict[str, float]:
-        """The nodes whose agent was killed because the job exceeded its memory limit, each with the time."""
 
 
 def next_pause(pause: float) -> float:

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 from keepstep.launch.leader.background.exporters import Exporters
 from keepstep.launch.leader.background.replacements import Replacements
-from keepstep.launch.leader.background.replenish import Replenisher
 from keepstep.launch.leader.checkpoints.commit_hook import CommitHook
 from keepstep.launch.leader.checkpoints.uploads import Uploads
 from keepstep.launch.leader.state.context import Context
-from keepstep.launch.schedulers.base import Allocation, NodeReplacer, SpareSource
+from keepstep.launch.schedulers.base import Allocation
 
 
 class Services:
@@ -20,17 +19,14 @@ class Services:
     def __init__(self) -> None:
         self._exporters: Exporters | None = None
         self._commit_hook: CommitHook | None = None
-        self._replenisher: Replenisher | None = None
         self._replacements: Replacements | None = None
         self._uploads: Uploads | None = None
 
     def start(self, context: Context, job: int, allocation: Allocation) -> None:
         self._exporters = Exporters(context.run, context.config, context.record)
         self._commit_hook = CommitHook(context)
-        if isinstance(allocation, SpareSource):
-            self._replenisher = Replenisher(context, job, allocation, allocation.kind)
-        if isinstance(allocation, NodeReplacer):
-            self._replacements = Replacements(context, allocation)
+        if replacer := allocation.replacer(context.run, context.config, job, context.record):
+            self._replacements = Replacements(context, replacer)
         if context.config.checkpoint.remote.url:
             self._uploads = Uploads(context)
 
@@ -46,15 +42,13 @@ class Services:
         """Waits for `checkpoint.on_commit`. Returns whether it has been called for every checkpoint."""
         return not self._commit_hook or self._commit_hook.wait(give_up)
 
-    def stop_replenishing(self, job_ends: bool) -> None:
-        if self._replenisher:
-            self._replenisher.close(cancel=job_ends)
+    def stop_replacing(self, job_ends: bool) -> None:
         if self._replacements:
-            self._replacements.close()
+            self._replacements.close(job_ends)
 
     def stop_acting(self) -> None:
         """Stops every service except the exporters, which only read the run's record."""
-        self.stop_replenishing(job_ends=False)
+        self.stop_replacing(job_ends=False)
         if self._commit_hook:
             self._commit_hook.close()
         if self._uploads:

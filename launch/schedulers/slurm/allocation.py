@@ -2,17 +2,18 @@
 
 import importlib
 import os
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Self
 
 from keepstep.launch.config import LaunchConfig, Launcher
-from keepstep.launch.schedulers.base import Allocation, JobStatus, NextJob, SpareSource
-from keepstep.launch.schedulers.slurm import controller, resubmit, spare_job
+from keepstep.launch.schedulers.base import Allocation, JobStatus, NextJob
+from keepstep.launch.schedulers.replacer import RunRecord
+from keepstep.launch.schedulers.slurm import controller, resubmit
+from keepstep.launch.schedulers.slurm.replacer import SpareJobs
 from keepstep.run.folder import RunFolder
 
 
-class SlurmAllocation(Allocation, SpareSource):
+class SlurmAllocation(Allocation):
     kind = "slurm"
     managed = True
 
@@ -61,14 +62,8 @@ class SlurmAllocation(Allocation, SpareSource):
     def rescue(self, run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
         return resubmit.rescue(run, job, cause, avoid)
 
-    def spare_request(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> Callable[[], str]:
-        return partial(spare_job.send, spare_job.prepare(run, config, job, self.deadline, avoid))
-
-    def live_spares(self, ids: Collection[str]) -> set[str] | None:
-        return spare_job.live(ids)
-
-    def cancel_spares(self, ids: Collection[str]) -> None:
-        spare_job.cancel(ids)
+    def replacer(self, run: RunFolder, config: LaunchConfig, job: int, record: RunRecord) -> SpareJobs:
+        return SpareJobs(run, config, job, self.deadline, record)
 
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
         return resubmit.take_up(run, submitted_as)
