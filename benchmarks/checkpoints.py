@@ -44,7 +44,7 @@ def _then_copy(self, *args, after_step=_timed(CheckpointManager.after_step)):
         sealed.result()
     if not hasattr(self, "plain"):
         self.plain = torch.ones(2, self._snapshots.bytes, dtype=torch.uint8)
-    self._world.add_up([0])
+    self._world.sum_over_ranks([0])
     began = time.perf_counter()
     self.plain[0].copy_(self.plain[1])
     row = {"saved": saved, "blocked": self.spent, "copy": time.perf_counter() - began}

@@ -24,12 +24,12 @@ class StorageStalled(StorageUnavailable, TimeoutError):
     """Storage gave no answer in time."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, candidates: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or an empty string if none is near.
 
     Dotted keys must be near in their last part, or else any two keys of one group would look alike.
     """
-    leaves = {each: each.rpartition(".")[2] for each in known}
+    leaves = {each: each.rpartition(".")[2] for each in candidates}
     near = difflib.get_close_matches(word.rpartition(".")[2], leaves.values(), n=1, cutoff=0.75)
     nearest = difflib.get_close_matches(word, [each for each, leaf in leaves.items() if leaf in near], n=1, cutoff=0)
     return f" Did you mean {nearest[0]}?" if nearest else ""

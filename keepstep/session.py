@@ -97,7 +97,7 @@ class Session:
             faults.point("step_computed", session=self)
             vote = self.checkpoints.vote(self.step + 1)
         with self.stopwatch("communication"):
-            stop, *sums = self.world.add_up([self._client.stop_requested], *scalars, vote)
+            stop, *sums = self.world.sum_over_ranks([self._client.stop_requested], *scalars, vote)
         self.stopping = bool(stop)
         self._tally = sums[-len(vote) :]
         return sums[: -len(vote)]

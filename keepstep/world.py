@@ -35,7 +35,7 @@ class World:
     device: torch.device
     group: Any = None  # a separate gloo group, if a script owns the default group. None: use the default group.
 
-    def add_up(self, *values: Tensor | list[float]) -> list[float]:
+    def sum_over_ranks(self, *values: Tensor | list[float]) -> list[float]:
         """Sums numbers over the ranks, in one collective. On a GPU this is the step's one host sync."""
         device = torch.device("cpu") if self.group else self.device
         on_gpu = device.type == "cuda"
@@ -57,7 +57,7 @@ class World:
     def broadcast_json(self, value: Any) -> Any:
         """Broadcasts rank 0's `value` as JSON, and returns it on every rank."""
         text = bytearray(json.dumps(value).encode())
-        (length,) = self.add_up([len(text) if self.rank == 0 else 0])
+        (length,) = self.sum_over_ranks([len(text) if self.rank == 0 else 0])
         if self.rank > 0:
             text = bytearray(int(length))
         self.broadcast(torch.frombuffer(text, dtype=torch.uint8), 0)

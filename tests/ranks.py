@@ -117,7 +117,7 @@ def _train(world, config, steps, rate, uneven, prepare):
             batch = replace(batch, targets=_masked(batch), tokens=int(tokens))
         if step == 1:  # neither may leave a trace
             engine.backward(batch), engine.discard(), evaluate(engine, data, world)
-        loss = world.add_up(engine.backward(batch))[0] / batch.tokens
+        loss = world.sum_over_ranks(engine.backward(batch))[0] / batch.tokens
         curve.append((loss, float(engine.update(rate))))
     return curve, evaluate(engine, data, world), [(p.name, p.shape, p.box, p.tensor.clone()) for p in engine.state()]
 

@@ -62,7 +62,7 @@ class AnomalyDetector:
         if batch.samples.start != self._suspect:
             return
         own_loss, own_norm = self._try(batch)
-        loss, norm = self._world.add_up(own_loss, own_norm)
+        loss, norm = self._world.sum_over_ranks(own_loss, own_norm)
         finite = math.isfinite(loss + norm)
         if not finite or loss / batch.tokens > self._ceiling(batch):
             here, movable = self._bad_ranks(batch, own_loss), self._dims.data >= 2 * self._shift
@@ -88,7 +88,7 @@ class AnomalyDetector:
         loss = float(own_loss) / max(1, int((targets != IGNORE).sum()))
         # A pipeline's loss says nothing of which stage went wrong.
         bad = self._engine.meters.went_bad or (self._dims.pp == 1 and not loss < self._ceiling(batch))
-        flags = self._world.add_up([bad and rank == self._world.rank for rank in range(self._world.size)])
+        flags = self._world.sum_over_ranks([bad and rank == self._world.rank for rank in range(self._world.size)])
         return [rank for rank, flag in enumerate(flags) if flag]
 
     def _report(self, step: int, batch: Batch, spike: bool, trials: list[list[int]]) -> None:

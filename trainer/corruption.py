@@ -181,7 +181,7 @@ class CorruptionDetector:
         count, world = own.numel(), self._world
         table = torch.zeros(world.size, count, dtype=torch.float64, device=world.device)
         table[world.rank] = own.flatten() & _EXACT
-        flat = list(map(int, world.add_up(table)))
+        flat = list(map(int, world.sum_over_ranks(table)))
         return [flat[start : start + count] for start in range(0, len(flat), count)]
 
     def _announce(self, text: str) -> None:

@@ -47,7 +47,7 @@ def evaluate(engine: Engine, data: Batches, world: World, metric: str = "val_los
     for batch in data.held_out(metric):
         total += engine.evaluate(batch)
         tokens += batch.tokens
-    return {metric: world.add_up(total)[0] / tokens} if tokens else {}
+    return {metric: world.sum_over_ranks(total)[0] / tokens} if tokens else {}
 
 
 class BestStep:

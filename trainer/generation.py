@@ -83,4 +83,4 @@ def _next_tokens(
     engine.evaluate(Batch(inputs, torch.full_like(inputs, IGNORE), 1, range(0)))
     model.on_hidden = None
     speaks = world.rank == world.size - world.size // config.parallel.pp  # the first rank of the last stage
-    return [int(token) for token in world.add_up(torch.cat(chosen) if speaks else [0.0] * places.numel())]
+    return [int(token) for token in world.sum_over_ranks(torch.cat(chosen) if speaks else [0.0] * places.numel())]

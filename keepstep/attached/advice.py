@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader
 
 
 def warnings(objects: Mapping[str, Any], training_loader: Any) -> Iterator[str]:
-    optimizers = [its for its in objects.values() if isinstance(its, Optimizer)]
+    optimizers = [obj for obj in objects.values() if isinstance(obj, Optimizer)]
     is_scheduled = any("initial_lr" in group for optimizer in optimizers for group in optimizer.param_groups)
-    if is_scheduled and not any(_has_key(its.state_dict(), "last_epoch") for its in objects.values()):
+    if is_scheduled and not any(_has_key(obj.state_dict(), "last_epoch") for obj in objects.values()):
         yield "The optimizer has a scheduler that is not attached, so a restart would begin its schedule anew."
     covered = training_loader, getattr(training_loader, "base_dataloader", None)
     for found in gc.get_objects():

@@ -39,10 +39,10 @@ class AttachedSession:
     """
 
     def __init__(self, objects: dict[str, Any]) -> None:
-        for name, its in objects.items():
-            if not (hasattr(its, "state_dict") and hasattr(its, "load_state_dict")):
+        for name, obj in objects.items():
+            if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
                 raise UserError(
-                    f"attach({name}=...) got a {type(its).__name__}, which lacks state_dict or load_state_dict."
+                    f"attach({name}=...) got a {type(obj).__name__}, which lacks state_dict or load_state_dict."
                 )
         if INTERNAL in objects:
             raise UserError(f"The name {INTERNAL} is taken. Attach that object under another.")
@@ -72,8 +72,8 @@ class AttachedSession:
     def connect(self, worker: WorkerContext, settings: AttachSettings) -> None:
         """Restores the objects if the run has a checkpoint."""
         device, start = worker.world.device, worker.start
-        optimizers = [its for its in self._objects.values() if isinstance(its, torch.optim.Optimizer)]
-        optimizers = [getattr(its, "optimizer", its) for its in optimizers]  # Accelerate's wrapper has no hooks
+        optimizers = [obj for obj in self._objects.values() if isinstance(obj, torch.optim.Optimizer)]
+        optimizers = [getattr(obj, "optimizer", obj) for obj in optimizers]  # Accelerate's wrapper has no hooks
         self._overlaps_copy = settings.overlap_copy and device.type == "cuda" and bool(optimizers)
         self._state = state = ObjectState({**self._objects, INTERNAL: self._loop_state}, worker, self._overlaps_copy)
         state.check()

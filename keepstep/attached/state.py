@@ -75,7 +75,7 @@ class ObjectState:
         layout = [(name, tensor.dtype, tensor.shape, _is_sharded(tensor)) for name, tensor in tensors.items()]
         is_outdated = layout != self._layout or len(self._index_text(root, tensors)) > len(self._index)
         digest = 0 if is_outdated else self._digest_of_replicated(tensors)
-        *digests, outdated = self._world.add_up(self._one_hot(digest), [is_outdated])
+        *digests, outdated = self._world.sum_over_ranks(self._one_hot(digest), [is_outdated])
         has_changed = bool(outdated) or len(set(digests)) > 1
         if has_changed:
             self._check_sharded(tensors)
@@ -86,15 +86,19 @@ class ObjectState:
             self._index = torch.empty(max(_LEAST_INDEX_BYTES, 2 << len(text).bit_length()), dtype=torch.uint8)
         self._index.copy_(torch.frombuffer(bytearray(text.ljust(len(self._index))), dtype=torch.uint8))
         self._shards = self._own_shards(self._with_cloned_buffers(tensors) if self._clones_buffers else tensors)
-        return int(self._world.add_up([sum(shard.box.volume for shard in self._shards)])[0]) if has_changed else None
+        return (
+            int(self._world.sum_over_ranks([sum(shard.box.volume for shard in self._shards)])[0])
+            if has_changed
+            else None
+        )
 
     def digests(self) -> dict[str, str]:
         """A hash of this rank's part of each of the script's objects."""
         result = {}
-        for name, its in self._objects.items():
+        for name, obj in self._objects.items():
             if name != objects.INTERNAL:
                 tensors: dict[str, Tensor] = {}
-                plain = tree.encode(its.state_dict(), (name,), tensors)
+                plain = tree.encode(obj.state_dict(), (name,), tensors)
                 parts = [plain, *map(local_digest, tensors.values())]
                 result[name] = xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
         return result
@@ -103,7 +107,7 @@ class ObjectState:
     def load(self) -> Progress:
         """Restores the objects from the checkpoint that the leader has chosen."""
         client, secret, rank = self._worker.client, self._worker.run.secret(), self._world.rank
-        listing, readers = restore.open_files(None, client, secret, own_file=True)
+        manifest, readers = restore.open_files(None, client, secret, own_file=True)
         index = objects.read_index(readers[0])
         nodes = tree.tensor_nodes(index["tree"])
         self._check_names([name for name, _ in index["tree"]["items"]])
@@ -126,21 +130,21 @@ class ObjectState:
         for tensor in filter(_is_sharded, filled.values()):
             _copy_to_replicas(tensor)
 
-        self._ever_own, self.is_final = index["own"], listing.final
+        self._ever_own, self.is_final = index["own"], manifest.final
         self._give_back(
-            tree.decode(index["tree"], lambda node: tensors[node["name"]]), is_new_rank=rank >= listing.ranks
+            tree.decode(index["tree"], lambda node: tensors[node["name"]]), is_new_rank=rank >= manifest.ranks
         )
-        if listing.ranks != self._world.size and rank == 0:
-            client.event("warning", _what_is_lost(listing.ranks, self._world.size, index["own"]))
-        return Progress(listing.step, listing.samples, listing.updates)
+        if manifest.ranks != self._world.size and rank == 0:
+            client.event("warning", _what_is_lost(manifest.ranks, self._world.size, index["own"]))
+        return Progress(manifest.step, manifest.samples, manifest.updates)
 
     def _collect(self) -> tuple[JsonDict, dict[str, Tensor]]:
         tensors: dict[str, Tensor] = {}
-        items = [[name, tree.encode(its.state_dict(), (name,), tensors)] for name, its in self._objects.items()]
+        items = [[name, tree.encode(obj.state_dict(), (name,), tensors)] for name, obj in self._objects.items()]
         return {"type": "dict", "items": items}, tensors
 
     def _with_cloned_buffers(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        modules = [its for its in self._objects.values() if isinstance(its, nn.Module)]
+        modules = [obj for obj in self._objects.values() if isinstance(obj, nn.Module)]
         buffers = {buffer.data_ptr() for module in modules for buffer in module.buffers() if not _is_sharded(buffer)}
         return {name: t.clone() if not _is_sharded(t) and t.data_ptr() in buffers else t for name, t in tensors.items()}
 
@@ -162,7 +166,7 @@ class ObjectState:
         plain = {name: t for name, t in tensors.items() if not _is_sharded(t) and name not in self._ever_own}
         digests = {name: _digest(tensor) for name, tensor in plain.items()}
         first = self._world.broadcast_json(digests)
-        differing = self._world.add_up([digests.get(name) != digest for name, digest in first.items()])
+        differing = self._world.sum_over_ranks([digests.get(name) != digest for name, digest in first.items()])
         names = [name for name, count in zip(first, differing, strict=True) if not count]
         self._replicated = _share_out({name: plain[name] for name in names}, self._world.size)
         self._ever_own |= plain.keys() - self._replicated.keys()
@@ -229,15 +233,15 @@ class ObjectState:
     def _give_back(self, states: Mapping[str, Any], is_new_rank: bool) -> None:
         if is_new_rank:  # a rank that the checkpoint lacks must not draw the same numbers as the rank it copies
             del states[objects.INTERNAL]["generators"], states[objects.INTERNAL]["batches"]["seeds"]
-        for name, its in self._objects.items():
-            if getattr(type(its), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict:
+        for name, obj in self._objects.items():
+            if getattr(type(obj), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict:
                 _number_by_ranges(states[name].get("param_groups", []))
             try:
-                its.load_state_dict(states[name])
+                obj.load_state_dict(states[name])
             except (RuntimeError, ValueError, KeyError) as error:
                 raise UserError(f"{name} does not take its saved state: {' '.join(str(error).split())}") from error
-            if isinstance(its, torch.optim.Optimizer):
-                _undo_casts(its, states[name].get("state", {}))
+            if isinstance(obj, torch.optim.Optimizer):
+                _undo_casts(obj, states[name].get("state", {}))
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

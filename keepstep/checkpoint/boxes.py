@@ -71,7 +71,7 @@ def covers(boxes: Iterable[Box], target: Box) -> bool:
     signed = [(-1, target), *((1, box) for box in boxes)]
     # Only the dimensions that are cut matter, and each doubles the corners.
     spans = [[(box.offset[dim], box.end[dim]) for _, box in signed] for dim in range(len(target.size))]
-    cut = [dim for dim, its in enumerate(spans) if dim == 0 or len(set(its)) > 1 or not target.size[dim]]
+    cut = [dim for dim, ranges in enumerate(spans) if dim == 0 or len(set(ranges)) > 1 or not target.size[dim]]
     corners: Counter[tuple[int, ...]] = Counter()
     for number, (sign, _) in enumerate(signed):
         for corner in itertools.product(*(zip(spans[dim][number], (1, -1), strict=True) for dim in cut)):

@@ -72,10 +72,10 @@ def read_header(data: bytes, file_bytes: int) -> list[Chunk]:
     try:
         tensors = json.loads(data[8:])
         chunks, start = [], 0
-        for key, about in json.loads(tensors["__metadata__"]["chunks"]).items():
-            box = Box(_naturals(about["offset"]), _naturals(tensors[key]["shape"]))
-            shape, dtype = _naturals(about["shape"]), tensors[key]["dtype"]
-            chunk = Chunk(str(about["name"]), shape, dtype, box, start, str(about["xxh3"]))
+        for key, entry in json.loads(tensors["__metadata__"]["chunks"]).items():
+            box = Box(_naturals(entry["offset"]), _naturals(tensors[key]["shape"]))
+            shape, dtype = _naturals(entry["shape"]), tensors[key]["dtype"]
+            chunk = Chunk(str(entry["name"]), shape, dtype, box, start, str(entry["xxh3"]))
             if box.overlap(Box.whole(shape)) != box or len(shape) != len(box.size) or math.prod(shape) > 2**48:
                 raise ValueError(f"{key} lies outside its tensor")
             if tensors[key]["data_offsets"] != [start, start + chunk.bytes]:

@@ -170,7 +170,7 @@ class CheckpointManager:
             due.add("memory")
         slot, tiers = cadence.assign(due, is_milestone, held, MOST_SLOTS)
         if slot is not None and self._has_resized():
-            return self.after_step(progress, self._world.add_up(self.vote(progress.step)))
+            return self.after_step(progress, self._world.sum_over_ranks(self.vote(progress.step)))
         for tier in due.difference(tiers):
             self._clocks[tier].skipped(progress.step)
             self._report_skip(tier, progress.step, held)
@@ -186,7 +186,7 @@ class CheckpointManager:
         self._clocks["shared"] = Clock(Every(steps=1), -1, 0)
         while True:
             self._client.mark("saving")
-            objections, held = self._count(self._world.add_up(self.vote(progress.step)))
+            objections, held = self._count(self._world.sum_over_ranks(self.vote(progress.step)))
             if "unsaved" not in objections:
                 return
             if "wait shared" not in objections:
@@ -303,7 +303,7 @@ class CheckpointManager:
         keep = self.replication.kept.key if self.replication.kept else None
         if "shared" in tiers:
             self._last_shared = progress.step
-        about = Manifest(
+        without_files = Manifest(
             run=self._start.run_id,
             attempt=self._start.attempt,
             final=final,
@@ -319,7 +319,7 @@ class CheckpointManager:
         )
 
         def seal() -> None:
-            part = replace(about, files=(snapshots.seal(slot, copied),))
+            part = replace(without_files, files=(snapshots.seal(slot, copied),))
             self._client.send(messages.SlotSealed(slot, part.plain(), lower, keep))
 
         self._sealing[slot] = self._sealer.submit(seal)

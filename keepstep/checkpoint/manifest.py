@@ -115,11 +115,11 @@ def read(folder: Path) -> Manifest:
 def read_part(path: Path) -> Manifest:
     """Reads a manifest. Raises CorruptCheckpointError if it is absent or corrupt, and OSError if it is unavailable."""
     try:
-        if not 0 < storage.briefly(path.stat).st_size <= MAX_BYTES:
+        if not 0 < storage.retry_briefly(path.stat).st_size <= MAX_BYTES:
             raise CorruptCheckpointError(
                 f"{path}: not a valid manifest (it is empty, or larger than {MAX_BYTES:,} bytes)"
             )
-        return parse(storage.briefly(path.read_bytes), str(path))
+        return parse(storage.retry_briefly(path.read_bytes), str(path))
     except storage.ABSENT as error:
         raise CorruptCheckpointError(f"{path}: {error.strerror}") from None
 

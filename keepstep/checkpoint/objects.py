@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepstep.checkpoint import load, manifest, shared, tree
+from keepstep.checkpoint import load, shared, tree
+from keepstep.checkpoint import manifest as manifests
 from keepstep.checkpoint.boxes import Box
 from keepstep.checkpoint.reader import Reader
 from keepstep.checkpoint.shards import TensorShard
@@ -57,9 +58,9 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     built-in trainer gives `model`, and a dict for each kind of the optimizer's state.
     """
     folder = _step_folder(Path(path))
-    listing = manifest.read(folder)
-    readers = Reader.of_folder(folder, listing)
-    if listing.format == manifest.FORMAT:
+    manifest = manifests.read(folder)
+    readers = Reader.of_folder(folder, manifest)
+    if manifest.format == manifests.FORMAT:
         return _load_tensors(readers)
     index = read_index(readers[0])
     return {name: load_object(node, index, readers) for name, node in object_nodes(index).items()}

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import xxhash
 
-from keepstep.checkpoint import layout, manifest
+from keepstep.checkpoint import layout
+from keepstep.checkpoint import manifest as manifests
 from keepstep.checkpoint.boxes import Box, covers
 from keepstep.checkpoint.copies import Copy, PathCopy
 from keepstep.checkpoint.layout import Chunk
@@ -36,8 +37,8 @@ class Reader:
         self._sized: set[Copy] = set()
 
     @classmethod
-    def of_folder(cls, folder: Path, listing: Manifest, waiter: storage.Waiter | None = None) -> list["Reader"]:
-        return [cls(file, [PathCopy("shared", folder / file.name)], waiter) for file in listing.files]
+    def of_folder(cls, folder: Path, manifest: Manifest, waiter: storage.Waiter | None = None) -> list["Reader"]:
+        return [cls(file, [PathCopy("shared", folder / file.name)], waiter) for file in manifest.files]
 
     @cached_property
     def header(self) -> bytes:
@@ -79,7 +80,7 @@ class Reader:
                 if self._waiter and copy.tier == "shared":
                     data = self._waiter.retry(f"reading {copy}", read)
                 else:
-                    data = storage.briefly(read)
+                    data = storage.retry_briefly(read)
                 if len(data) != count or xxhash.xxh3_64_hexdigest(data) != xxh3:
                     raise CorruptCheckpointError(f"the hash of {what} does not match")
             except (CorruptCheckpointError, OSError) as error:
@@ -129,13 +130,13 @@ def copy_to(reader: Reader, path: Path, wanted: Callable[[], bool]) -> None:
 def verify(folder: Path) -> list[str]:
     """Reads a whole checkpoint, and lists what would stop it loading. Raises OSError if its storage is unavailable."""
     try:
-        listing = manifest.read(folder)
+        manifest = manifests.read(folder)
     except CorruptCheckpointError as error:
         return [str(error)]
-    return verify_files(folder, listing, Reader.of_folder(folder, listing))
+    return verify_files(folder, manifest, Reader.of_folder(folder, manifest))
 
 
-def verify_files(folder: Path | str, listing: Manifest, readers: Sequence[Reader]) -> list[str]:
+def verify_files(folder: Path | str, manifest: Manifest, readers: Sequence[Reader]) -> list[str]:
     """Like `verify`, but reads through the given reader of each file. `folder` is used only in messages."""
     problems = []
     boxes: defaultdict[tuple[str, tuple[int, ...]], list[Box]] = defaultdict(list)
@@ -150,7 +151,7 @@ def verify_files(folder: Path | str, listing: Manifest, readers: Sequence[Reader
             boxes[chunk.name, chunk.shape].append(chunk.box)
     if problems:
         return problems
-    if sum(math.prod(shape) for _, shape in boxes) != listing.values:
+    if sum(math.prod(shape) for _, shape in boxes) != manifest.values:
         return [f"{folder}: a tensor is missing"]
     incomplete = [name for (name, shape), found in boxes.items() if not covers(found, Box.whole(shape))]
     return [f"{folder}: a chunk of {name} is missing" for name in incomplete]

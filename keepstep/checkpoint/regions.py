@@ -58,7 +58,7 @@ class FileIndex:
         numbers = set(self._without_regions.meeting(rows))
         for family, (layers, top, bottom, left, right) in regions.items():
             for number in self._by_family.meeting({family: [top, bottom]}):
-                its_layers, _, _, its_left, its_right = self._regions[number][family]
-                if layers & its_layers and its_left < right and left < its_right:
+                file_layers, _, _, file_left, file_right = self._regions[number][family]
+                if layers & file_layers and file_left < right and left < file_right:
                     numbers.add(number)
         return sorted(numbers)

@@ -1,6 +1,7 @@
 """Loads a rank's state from the checkpoint that the leader has chosen, out of whichever tier is nearest."""
 
-from keepstep.checkpoint import copies, load, manifest
+from keepstep.checkpoint import copies, load
+from keepstep.checkpoint import manifest as manifests
 from keepstep.checkpoint.manifest import Manifest
 from keepstep.checkpoint.progress import Progress
 from keepstep.checkpoint.reader import Reader
@@ -12,16 +13,16 @@ from keepstep.protocol.client import AgentClient
 
 
 def from_checkpoint(shards: list[TensorShard], client: AgentClient, secret: bytes) -> Progress:
-    listing = fill(shards, client, secret)
-    return Progress(listing.step, listing.samples, listing.updates, listing.loop)
+    manifest = fill(shards, client, secret)
+    return Progress(manifest.step, manifest.samples, manifest.updates, manifest.loop)
 
 
 def fill(shards: list[TensorShard], client: AgentClient, secret: bytes) -> Manifest:
     """Fills `shards`, and tells the leader which tiers they came from."""
-    listing, readers = open_for(shards, client, secret)
+    manifest, readers = open_for(shards, client, secret)
     load.fill(shards, readers)
     report(readers, client)
-    return listing
+    return manifest
 
 
 def open_for(shards: list[TensorShard], client: AgentClient, secret: bytes) -> tuple[Manifest, list[Reader]]:
@@ -30,10 +31,10 @@ def open_for(shards: list[TensorShard], client: AgentClient, secret: bytes) -> t
     It first asks for this rank's own file, which is enough if the parallel layout has not changed.
     """
     rows, regions = load.rows_of(shards), load.regions_of(shards)
-    listing, readers = open_files(rows, client, secret, True, regions)
+    manifest, readers = open_files(rows, client, secret, True, regions)
     if len(readers) == 1 and not load.holds_all(readers[0], shards):
         return open_files(rows, client, secret, False, regions)
-    return listing, readers
+    return manifest, readers
 
 
 def report(readers: list[Reader], client: AgentClient) -> None:
@@ -46,6 +47,6 @@ def open_files(
 ) -> tuple[Manifest, list[Reader]]:
     client.send(messages.NeedCheckpoint(rows, own_file, regions or {}))
     answer = client.receive(messages.CheckpointFiles)
-    listing = manifest.from_plain(answer.manifest)
+    manifest = manifests.from_plain(answer.manifest)
     found = {name: [copies.find(place, secret) for place in places] for name, places in answer.places.items()}
-    return listing, [Reader(file, found[file.name], client.waiter) for file in listing.files]
+    return manifest, [Reader(file, found[file.name], client.waiter) for file in manifest.files]

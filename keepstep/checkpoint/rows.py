@@ -40,5 +40,5 @@ class RowIndex:
         for height, (first, end) in wanted.items():
             spans = self._spans[height]
             low, high = (bisect.bisect(spans, (row,)) for row in (first - self._longest[height], end))
-            numbers |= {number for _, its_end, number in spans[low:high] if its_end > first}
+            numbers |= {number for _, file_end, number in spans[low:high] if file_end > first}
         return sorted(numbers)

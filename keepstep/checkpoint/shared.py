@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from keepstep.checkpoint import manifest
+from keepstep.checkpoint import manifest as manifests
 from keepstep.checkpoint.manifest import Key, Manifest
 from keepstep.errors import CorruptCheckpointError
 from keepstep.run import files, storage
@@ -29,33 +29,35 @@ class Stored(NamedTuple):
     problem: str = ""  # why there is no manifest
 
 
-def scan(root: Path, run: str, known: dict[str, Stored] | None = None) -> list[Stored]:
+def scan(root: Path, run: str, milestones: dict[str, Stored] | None = None) -> list[Stored]:
     """Every folder that is named like a checkpoint, oldest first. Raises OSError if any of them is unavailable."""
-    stored, unavailable = survey(root, run, known)
+    stored, unavailable = survey(root, run, milestones)
     if unavailable:
         raise unavailable[max(unavailable)]
     return stored
 
 
-def survey(root: Path, run: str, known: dict[str, Stored] | None = None) -> tuple[list[Stored], dict[int, OSError]]:
+def survey(
+    root: Path, run: str, milestones: dict[str, Stored] | None = None
+) -> tuple[list[Stored], dict[int, OSError]]:
     """Like `scan`, but returns the error of each unavailable step in place of raising it.
 
-    `known` is a cache that this function fills. It holds the milestones by folder name, without their lists of files,
-    so that their manifests are not read again.
+    `milestones` is a cache that this function fills, by folder name and without the lists of files, so that their
+    manifests are not read again.
     """
     found, unavailable = [], {}
     for name in storage.names(root):
-        if known and name in known:
-            found.append(known[name])
+        if milestones and name in milestones:
+            found.append(milestones[name])
         elif match := re.fullmatch(r"step-(\d+)(\.replaced-\w+)?", name, re.ASCII):
             path, step = root / name, int(match[1])
             try:
-                listing = manifest.read(path)
-                if listing.run != run:
+                manifest = manifests.read(path)
+                if manifest.run != run:
                     raise CorruptCheckpointError(f"{path}: another run made it; branch from it with run.init_from")
-                found.append(Stored(path, listing.step, listing))
-                if known is not None and listing.milestone:
-                    known[name] = Stored(path, listing.step, replace(listing, files=()))
+                found.append(Stored(path, manifest.step, manifest))
+                if milestones is not None and manifest.milestone:
+                    milestones[name] = Stored(path, manifest.step, replace(manifest, files=()))
             except CorruptCheckpointError as error:
                 if storage.exists(path):  # else it has just been pruned
                     found.append(Stored(path, step, None, str(error)))
@@ -72,21 +74,21 @@ def _age(stored: Stored) -> tuple[Key, bool]:
 def current(stored: Sequence[Stored]) -> list[tuple[Path, Manifest]]:
     """The checkpoints with a valid manifest, oldest first, without those that a later attempt has rolled back."""
     history: list[tuple[Path, Manifest]] = []
-    for path, step, listing, _ in stored:
-        if listing:
+    for path, step, manifest, _ in stored:
+        if manifest:
             while history and history[-1][1].step >= step:
                 history.pop()
-            history.append((path, listing))
+            history.append((path, manifest))
     return history
 
 
-def is_milestone(step: int, line: Sequence[Manifest], every: int | None) -> bool:
+def is_milestone(step: int, history: Sequence[Manifest], every: int | None) -> bool:
     """Whether `step` is never pruned: it is the first checkpoint at or after a multiple of `every`, or is marked so.
 
-    `line` has the manifests of the run's current checkpoints.
+    `history` has the manifests of the run's current checkpoints.
     """
-    before = max((listing.step for listing in line if listing.step < step), default=0)
-    return bool(every and step // every > before // every) or any(m.milestone and m.step == step for m in line)
+    before = max((manifest.step for manifest in history if manifest.step < step), default=0)
+    return bool(every and step // every > before // every) or any(m.milestone and m.step == step for m in history)
 
 
 def staging(root: Path, key: Key) -> Path:
@@ -112,11 +114,11 @@ def make_folder(path: Path) -> None:
         path.mkdir()
 
 
-def commit(root: Path, listing: Manifest, attempt: int) -> None:
+def commit(root: Path, manifest: Manifest, attempt: int) -> None:
     """Commits a staged checkpoint: writes its manifest, and renames its folder into `root`."""
-    source = staging(root, (attempt, listing.step))
+    source = staging(root, (attempt, manifest.step))
     target = root / source.name
-    files.replace(source / manifest.NAME, listing.text())
+    files.replace(source / manifests.NAME, manifest.text())
     files.sync(source)
     # An older checkpoint of this step stays visible to `scan`, under another name, until the new one is in place.
     replaced = root / f"{source.name}.replaced-{attempt}_{uuid.uuid4().hex[:8]}"
@@ -125,12 +127,12 @@ def commit(root: Path, listing: Manifest, attempt: int) -> None:
     source.rename(target)  # the commit point
     files.sync(root)
     with suppress(OSError):  # the commit stands, and the next `prune` removes the older checkpoint
-        _drop_replaced(replaced, listing)
+        _drop_replaced(replaced, manifest)
 
 
 def _drop_replaced(path: Path, successor: Manifest) -> None:
     with suppress(CorruptCheckpointError):  # absent or corrupt, so there is nothing to keep
-        old = manifest.read(path)
+        old = manifests.read(path)
         if old.run != successor.run or (old.lasting and old.settings != successor.settings):
             return _set_aside(path, old)
     remove(path)
@@ -142,9 +144,9 @@ def to_keep(history: Sequence[tuple[Path, Manifest]], keep: int) -> set[Path]:
     They are the newest `keep`, the milestones, the final ones, the best one, and the last one that a replay has shown
     to be free of silent corruption.
     """
-    kept = {path for path, _ in history[-keep:]} | {path for path, listing in history if listing.lasting}
-    kept |= {path for path, listing in history if listing.step == history[-1][1].best.get("step")}
-    kept.update([path for path, listing in history if listing.step <= history[-1][1].trusted_step][-1:])
+    kept = {path for path, _ in history[-keep:]} | {path for path, manifest in history if manifest.lasting}
+    kept |= {path for path, manifest in history if manifest.step == history[-1][1].best.get("step")}
+    kept.update([path for path, manifest in history if manifest.step <= history[-1][1].trusted_step][-1:])
     return kept
 
 
@@ -164,27 +166,27 @@ def prune(
     damaged: Set[Key],
     in_use: Set[Path] = frozenset(),
     abandons: Callable[[int, int], bool] = lambda attempt, step: False,
-    known: dict[str, Stored] | None = None,
+    milestones: dict[str, Stored] | None = None,
 ) -> None:
     """Removes all checkpoints except those that `to_keep` returns, those with a `hold`, and those `in_use`.
 
     Skips folders with no valid manifest of this run. If any manifest is unavailable, raises OSError before deleting.
     """
-    stored = scan(root, run, known)
-    history = [(path, listing) for path, listing in current(stored) if listing.key not in damaged]
+    stored = scan(root, run, milestones)
+    history = [(path, manifest) for path, manifest in current(stored) if manifest.key not in damaged]
     kept, furthest = to_keep(history, keep), furthest_abandoned(stored, abandons)
-    for path, _, listing, _ in stored:
-        if listing and path not in kept and path not in in_use and not holds(path):
-            if furthest and path == furthest.path and listing.step > history[-1][1].step:
-                _set_aside(path, listing)
+    for path, _, manifest, _ in stored:
+        if manifest and path not in kept and path not in in_use and not holds(path):
+            if furthest and path == furthest.path and manifest.step > history[-1][1].step:
+                _set_aside(path, manifest)
             else:
-                withdraw(path, listing)
+                withdraw(path, manifest)
 
 
-def withdraw(path: Path, listing: Manifest) -> None:
+def withdraw(path: Path, manifest: Manifest) -> None:
     """Takes a checkpoint out of the run. A final one, a milestone or one with a `hold` is set aside, not deleted."""
-    if listing.lasting or holds(path):
-        _set_aside(path, listing)
+    if manifest.lasting or holds(path):
+        _set_aside(path, manifest)
     else:
         remove(path)
 
@@ -198,9 +200,9 @@ def holds(folder: Path) -> list[Path]:
     return [folder / name for name in storage.names(folder) if name.endswith(_HOLD)]
 
 
-def _set_aside(path: Path, listing: Manifest) -> None:
+def _set_aside(path: Path, manifest: Manifest) -> None:
     """Renames a checkpoint so that `scan` skips it. It is kept: it may be a copy in progress, or be wanted later."""
-    path.rename(aside_path(path.parent, listing.step))
+    path.rename(aside_path(path.parent, manifest.step))
 
 
 def aside_path(root: Path, step: int) -> Path:
@@ -213,25 +215,25 @@ def bring_back(root: Path, run: str, step: int, attempt: int) -> Callable[[], No
     The checkpoint is relabelled with `attempt`, the latest attempt, so that no copy of an earlier step in any tier
     counts as newer. Returns a function that undoes this, or None if nothing was done.
     """
-    if any(listing.step == step for _, listing in current(scan(root, run))):
+    if any(manifest.step == step for _, manifest in current(scan(root, run))):
         return None
     found = []
     for path in (root / name for name in storage.names(root) if re.match(f"(aside-)?step-{step:08d}", name)):
         with suppress(CorruptCheckpointError):  # another folder of this step may be intact
-            if (listing := manifest.read(path)).run == run:
-                found.append((path, listing))
+            if (manifest := manifests.read(path)).run == run:
+                found.append((path, manifest))
     if not found:
         return None
-    path, listing = max(found, key=lambda entry: entry[1].key)
+    path, manifest = max(found, key=lambda entry: entry[1].key)
     target = root / f"step-{step:08d}"
     if path != target and storage.exists(target):
-        _set_aside(target, listing)
-    files.replace(path / manifest.NAME, replace(listing, attempt=attempt).text())
+        _set_aside(target, manifest)
+    files.replace(path / manifests.NAME, replace(manifest, attempt=attempt).text())
     path.rename(target)
 
     def undo() -> None:
         target.rename(path)
-        files.replace(path / manifest.NAME, listing.text())
+        files.replace(path / manifests.NAME, manifest.text())
 
     return undo
 

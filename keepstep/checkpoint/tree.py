@@ -120,10 +120,10 @@ def _encode_tensor(tensor: Tensor, path: Path, tensors: dict[str, Tensor]) -> Js
     while name in tensors:  # two paths can give one name, such as the keys 0 and "0"
         name += "'"
     tensors[name] = tensor.detach()
-    about = {"name": name, "dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "device": tensor.device.type}
+    fields = {"name": name, "dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "device": tensor.device.type}
     # The order of the dimensions in memory, which preserves formats such as channels_last.
     order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
-    return {"type": "tensor", **about, "order": order, "sharded": kind == "DTensor"}
+    return {"type": "tensor", **fields, "order": order, "sharded": kind == "DTensor"}
 
 
 def _refusal(path: Path, what: str) -> UserError:

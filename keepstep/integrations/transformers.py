@@ -164,7 +164,7 @@ class _TrainerSession(AttachedSession):
 
         assert self._session
         methods = {type(callback).on_epoch_begin for callback in self._trainer.callback_handler.callbacks}
-        return any(self._session.world.add_up([bool(methods - {TrainerCallback.on_epoch_begin})]))
+        return any(self._session.world.sum_over_ranks([bool(methods - {TrainerCallback.on_epoch_begin})]))
 
     def _rest_of_epoch(self, loader: Any) -> Iterator[Any]:
         if not self._batches.taken and getattr(loader, "generator", None) is None:
@@ -202,7 +202,7 @@ class _TrainerSession(AttachedSession):
         own_loss, self._losses = float(sum(self._losses)), []
         norm = None if grad_norm is None else float(grad_norm)
         with self._pace.paused():
-            (total,) = world.add_up([own_loss if math.isfinite(norm or 0) else math.nan])
+            (total,) = world.sum_over_ranks([own_loss if math.isfinite(norm or 0) else math.nan])
         is_overflow = self._trainer.accelerator.optimizer_step_was_skipped  # routine with fp16 loss scaling
         return {"loss": None if is_overflow else total / world.size, "grad_norm": norm}
 

@@ -87,7 +87,7 @@ class Channel:
 
     def try_post(self, message: messages.Message) -> None:
         """Like `post`, but ignores errors, since the peer may have died."""
-        self.offer(type(message).__name__, **vars(message))
+        self.try_send(type(message).__name__, **vars(message))
 
     def read(self) -> messages.Message | None:
         """The next message, or None if it is of an unknown kind."""
@@ -107,7 +107,7 @@ class Channel:
             while rest:
                 rest = rest[self._transfer(self.socket.send, rest) :]
 
-    def offer(self, kind: str, /, **fields: Any) -> None:
+    def try_send(self, kind: str, /, **fields: Any) -> None:
         """Like `send`, but ignores errors, since the peer may have died."""
         with suppress(OSError):  # whoever reads from the channel finds that out
             self.send(kind, **fields)

@@ -5,8 +5,8 @@ is a JSON object with its fields, and its class's name as `kind`. All processes 
 messages are not a stored format, and may change freely.
 
 A *part* is a manifest that lists only some of a checkpoint's files. A *place* says where one copy of a file can be
-read. A *holding* is a file that a node has: its part and its place. A node's *holder* is the node that keeps its
-replicas.
+read. A *held file* is a copy on some node, given as its part and its place. A node's *holder* is the node that keeps
+its replicas.
 """
 
 import logging
@@ -101,7 +101,7 @@ class Halt(Request[Halted]):
     """Kill the workers, and cancel the attempt's copies."""
 
 
-class Holdings(Reply):
+class HeldFiles(Reply):
     """The checkpoint files that a node has. The files of one step share most of their manifest, which is sent once."""
 
     steps: list[JsonDict]  # the manifest of each step, without its files
@@ -109,21 +109,21 @@ class Holdings(Reply):
     files: list[tuple[int, JsonDict, JsonDict]]
 
     @classmethod
-    def of(cls, holdings: list[JsonDict]) -> "Holdings":
-        """Packs a list of holdings. Each has one file's `part` of a manifest, and its `place`."""
+    def of(cls, held_files: list[JsonDict]) -> "HeldFiles":
+        """Packs a list of held files. Each has one file's `part` of a manifest, and its `place`."""
         packed = cls([], [])
-        for holding in holdings:
-            step = holding["part"] | {"files": []}
+        for held_file in held_files:
+            step = held_file["part"] | {"files": []}
             if step not in packed.steps:
                 packed.steps.append(step)
-            packed.files.append((packed.steps.index(step), holding["part"]["files"][0], holding["place"]))
+            packed.files.append((packed.steps.index(step), held_file["part"]["files"][0], held_file["place"]))
         return packed
 
     def unpacked(self) -> list[JsonDict]:
         return [{"part": self.steps[step] | {"files": [file]}, "place": place} for step, file, place in self.files]
 
 
-class ListHoldings(Request[Holdings]):
+class ListHeldFiles(Request[HeldFiles]):
     """Which checkpoint files are in this node's memory and on its disk?"""
 
 

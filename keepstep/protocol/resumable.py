@@ -107,7 +107,7 @@ class ResumableChannel:
         # On a timeout the peer is not reading, so it gets no "bye", and notices the end by itself.
         if self._sending.acquire(timeout=_RETRY_SECONDS):
             if _has_room(connection.channel):
-                connection.channel.offer("bye")
+                connection.channel.try_send("bye")
             self._sending.release()
         connection.channel.hang_up()
         connection.ended.set()

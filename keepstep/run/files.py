@@ -66,7 +66,7 @@ def create(path: Path, text: str, mode: int = 0o666) -> bool:
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in an atomically written file, or {} if there is no such file yet."""
     try:
-        return dict(json.loads(storage.briefly(path.read_bytes)))
+        return dict(json.loads(storage.retry_briefly(path.read_bytes)))
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError):

@@ -82,5 +82,5 @@ class RunFolder:
     def secret(self) -> bytes:
         """The key that authenticates connections. It is cached, so that they can be made during a storage outage."""
         if self._secret is None:
-            self._secret = storage.briefly(self.secret_file.read_bytes)
+            self._secret = storage.retry_briefly(self.secret_file.read_bytes)
         return self._secret

@@ -44,7 +44,7 @@ def mend(path: Path) -> None:
 
 
 def tail(path: Path) -> list[JsonDict]:
-    return storage.briefly(lambda: Follower(path, from_tail=True).rows())
+    return storage.retry_briefly(lambda: Follower(path, from_tail=True).rows())
 
 
 def rows_of_step(path: Path, step: int) -> list[JsonDict]:
@@ -76,7 +76,7 @@ def sample(path: Path, most_bytes: int) -> tuple[list[JsonDict], float]:
 
 def _size(path: Path) -> int:
     try:
-        return storage.briefly(path.stat).st_size
+        return storage.retry_briefly(path.stat).st_size
     except FileNotFoundError:
         return 0
 

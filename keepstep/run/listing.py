@@ -44,7 +44,7 @@ def _names(folder: Path, pattern: str) -> list[str]:
 def _is_there(path: Path) -> bool:
     """Whether the path exists. A broken symlink counts, so that the caller can report it."""
     try:
-        storage.briefly(path.lstat)
+        storage.retry_briefly(path.lstat)
     except storage.ABSENT:
         return False
     except PermissionError:

@@ -54,7 +54,7 @@ _LONGEST_PAUSE = 1
 
 def exists(path: Path) -> bool:
     try:
-        briefly(path.stat)
+        retry_briefly(path.stat)
     except ABSENT:
         return False
     return True
@@ -63,7 +63,7 @@ def exists(path: Path) -> bool:
 def names(folder: Path) -> list[str]:
     """The names in a folder, sorted. An absent folder has none."""
     try:
-        return sorted(briefly(lambda: os.listdir(folder)))
+        return sorted(retry_briefly(lambda: os.listdir(folder)))
     except ABSENT:
         return []
 
@@ -76,7 +76,7 @@ def require_mounted(landmark: Path) -> None:
         )
 
 
-def briefly(operation: Callable[[], T]) -> T:
+def retry_briefly(operation: Callable[[], T]) -> T:
     """Runs `operation`, retrying for half a second. NFS fails a read with ESTALE if another node replaced the file."""
     pauses = list(_BRIEF_PAUSES)
     while True:

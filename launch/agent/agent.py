@@ -175,8 +175,8 @@ class Agent:
                 self._adopt(order.claim)
             case messages.ReplicateTo():
                 self._copies.replicate_to(order.holder)
-            case messages.ListHoldings():
-                self._report(replace(self._copies.holdings(), id=order.id))
+            case messages.ListHeldFiles():
+                self._report(replace(self._copies.held_files(), id=order.id))
             case messages.CopyFiles() | messages.PruneLocal():
                 self._copies.tell(order)
             case messages.KeepEntry():

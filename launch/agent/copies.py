@@ -46,24 +46,24 @@ class Copies:
     def replicate_to(self, holder: messages.Address | None) -> None:
         self._replicator.holder = holder
 
-    def holdings(self) -> messages.Holdings:
+    def held_files(self) -> messages.HeldFiles:
         """Lists this node's checkpoint files.
 
         It also lets other nodes read its snapshots, as the leader may tell them to.
         """
-        for holding in self._tiers.slots.holdings():
-            self._serve(holding)
-        return messages.Holdings.of(self._tiers.holdings())
+        for held_file in self._tiers.slots.held_files():
+            self._serve(held_file)
+        return messages.HeldFiles.of(self._tiers.held_files())
 
     def sealed(self, local_rank: int, sealed: messages.SlotSealed) -> None:
         """Starts the copies of a snapshot to the tiers that it is due in."""
-        holding = self._tiers.slots.fill(local_rank, sealed.slot, sealed.part)
-        if "peer" in sealed.tiers and (order := self._replicator.add(holding, sealed.keep, self._claim)):
+        held_file = self._tiers.slots.fill(local_rank, sealed.slot, sealed.part)
+        if "peer" in sealed.tiers and (order := self._replicator.add(held_file, sealed.keep, self._claim)):
             self.tell(order)
         if "shared" in sealed.tiers:  # let other nodes read it, so that one can write it if this node cannot
-            self._serve(holding)
+            self._serve(held_file)
         if tiers := [tier for tier in sealed.tiers if tier != "peer"]:
-            self._deliver(messages.SnapshotReady(tiers, holding["part"], holding["place"]))
+            self._deliver(messages.SnapshotReady(tiers, held_file["part"], held_file["place"]))
 
     def tell(self, order: messages.Message) -> None:
         self._pass_on(self.copier.tell(order))
@@ -72,8 +72,8 @@ class Copies:
         self._tiers.hear_copier(message)
         self._pass_on(self.copier.hear(message))
 
-    def _serve(self, holding: JsonDict) -> None:
-        part, path = holding["part"], holding["place"]["path"]
+    def _serve(self, held_file: JsonDict) -> None:
+        part, path = held_file["part"], held_file["place"]["path"]
         self.tell(messages.ServeSlot((part["attempt"], part["step"]), part["files"][0]["rank"], path))
 
     def _pass_on(self, results: list[messages.CopyResult]) -> None:

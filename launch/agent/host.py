@@ -75,11 +75,11 @@ def _require_address(host: str, seconds: float) -> None:
 
 
 def _address(interface: str) -> str:
-    known = psutil.net_if_addrs()
-    for address in known.get(interface, ()):
+    interfaces = psutil.net_if_addrs()
+    for address in interfaces.get(interface, ()):
         if address.family == socket.AF_INET:
             return address.address
     raise UserError(
         f"launcher.interface={interface} has no IPv4 address on {socket.gethostname()}, "
-        f"whose interfaces are {', '.join(known)}.{suggest(interface, known)}"
+        f"whose interfaces are {', '.join(interfaces)}.{suggest(interface, interfaces)}"
     )

@@ -35,13 +35,13 @@ class KernelCopies:
             time.sleep(_LOOK_SECONDS)
 
     def _fetch(self, path: Path) -> None:
-        written, known = path.stat().st_mtime_ns, self._copies.get(path.name)
-        if known and known[0] == written:
+        written, cached = path.stat().st_mtime_ns, self._copies.get(path.name)
+        if cached and cached[0] == written:
             return
         with open(os.memfd_create("keepstep-kernels"), "wb") as copy:
             copy.write(path.read_bytes())
             copy.flush()
             # A newer copy reuses the older one's descriptor number, since a worker may already have that path.
-            fd = os.dup2(copy.fileno(), known[1], inheritable=False) if known else os.dup(copy.fileno())
+            fd = os.dup2(copy.fileno(), cached[1], inheritable=False) if cached else os.dup(copy.fileno())
         self._copies[path.name] = written, fd
         log.info("Fetched the compiled kernels %s.", path.name)

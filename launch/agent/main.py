@@ -64,10 +64,10 @@ def join(run: RunFolder, wanted: int | None, name: str | None, index: int | None
     job, claim = waiter.retry("finding the job", partial(_live_job, run, wanted), storage.MISTAKES)
     schedulers.get(job.kind).enter(job, claim.round)
     name = name or own.node_name or socket.gethostname()
-    if name in claim.known.roster:
+    if name in claim.recovery.roster:
         raise UserError(f"The job has a node called {name} already. Give this one another, with --name.")
     _begin(run, name, job.number, claim.round)
-    node = Node.of(config, name, len(claim.known.roster) if index is None else index)
+    node = Node.of(config, name, len(claim.recovery.roster) if index is None else index)
     node = replace(node, rack=own.rack, is_guest=True, guest_job=own.id)
     state = serve_leaders(run, config, node, job.number, claim.round, claim.term)
     print(f"{name} has left the job: {state}. `keepstep logs {run.for_shell()}` has the events.")
@@ -170,17 +170,17 @@ def _lead(leader: Leader, file: Path) -> None:
 def _own_job(run: RunFolder, job_id: str | None, allocation: Allocation) -> int:
     """The number of a job that the user has started. Its first agent creates the record."""
     if job_id:
-        about: dict[str, str | None] = {"kind": "manual", "id": job_id}
+        fields: dict[str, str | None] = {"kind": "manual", "id": job_id}
     elif allocation.id:
-        about = {"kind": allocation.kind, "id": allocation.id, **allocation.record_fields()}
+        fields = {"kind": allocation.kind, "id": allocation.id, **allocation.record_fields()}
     else:
         raise UserError("Outside a SLURM job, give --job-id: a name that is the same on all nodes, and new.")
 
     def find_or_claim() -> int:
         job = jobs.latest(run)
-        if job and (job.id, job.folder) == (about["id"], str(run.path)):
+        if job and (job.id, job.folder) == (fields["id"], str(run.path)):
             return job.number
-        return liveness.claim(run, **about).number
+        return liveness.claim(run, **fields).number
 
     try:
         return find_or_claim()

@@ -20,14 +20,14 @@ class Replicator:
     def reset(self) -> None:
         self._sealed, self._request = [], None
 
-    def add(self, holding: JsonDict, keep: Key | None, claim: int) -> messages.CopyFiles | None:
+    def add(self, held_file: JsonDict, keep: Key | None, claim: int) -> messages.CopyFiles | None:
         """Takes one rank's file. After the last, returns the order for the copier."""
-        self._sealed.append(holding)
+        self._sealed.append(held_file)
         if len(self._sealed) < self._workers:
             return None
         files, self._sealed = self._sealed, []
         order = messages.CopyFiles("peer", claim, files, self.holder, keep, id=f"peer-{uuid.uuid4().hex}")
-        self._request = order.id, (holding["part"]["attempt"], holding["part"]["step"])
+        self._request = order.id, (held_file["part"]["attempt"], held_file["part"]["step"])
         return order
 
     @staticmethod

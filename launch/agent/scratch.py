@@ -60,7 +60,7 @@ class Scratch:
         except OSError as error:
             return Disk(problem=f"its folder cannot be used ({error})")
 
-    def holdings(self) -> list[JsonDict]:
+    def held_files(self) -> list[JsonDict]:
         """The checkpoint files on this disk. A disk that hangs counts as empty, since there are other tiers."""
         found: list[JsonDict] = []
 

@@ -52,7 +52,7 @@ class Slots:
         self._contents[local_rank, slot] = {"part": part, "place": place}
         return self._contents[local_rank, slot]
 
-    def holdings(self) -> list[JsonDict]:
+    def held_files(self) -> list[JsonDict]:
         return list(self._contents.values())
 
 

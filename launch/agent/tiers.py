@@ -28,15 +28,15 @@ class NodeTiers:
         if self._config.local.every != "never":
             self.scratch.claim()
 
-    def holdings(self) -> list[JsonDict]:
-        snapshots = self.slots.holdings() if "memory" in self._capacity.tiers else []
-        return [*snapshots, *self._replicas.values(), *self.scratch.holdings()]
+    def held_files(self) -> list[JsonDict]:
+        snapshots = self.slots.held_files() if "memory" in self._capacity.tiers else []
+        return [*snapshots, *self._replicas.values(), *self.scratch.held_files()]
 
     def hear_copier(self, message: messages.Message) -> None:
         match message:
             case messages.ReplicaHeld(part=part):
-                holding = {"part": part, "place": {"tier": "peer", "path": message.path}}
-                self._replicas[(part["attempt"], part["step"]), part["files"][0]["rank"]] = holding
+                held_file = {"part": part, "place": {"tier": "peer", "path": message.path}}
+                self._replicas[(part["attempt"], part["step"]), part["files"][0]["rank"]] = held_file
             case messages.ReplicaDropped():
                 del self._replicas[message.key, message.rank]
             case messages.Disconnected():

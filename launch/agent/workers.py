@@ -57,8 +57,8 @@ class Workers:
 
     def tell(self, message: messages.Message, local_rank: int | None = None) -> None:
         """Sends a message to the worker `local_rank`, or by default to all workers."""
-        for its_rank, channel in self.channels.items():
-            if local_rank in (None, its_rank):
+        for rank, channel in self.channels.items():
+            if local_rank in (None, rank):
                 channel.try_post(message)
 
     def dump_stacks(self) -> None:

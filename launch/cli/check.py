@@ -34,9 +34,9 @@ def main(args: list[str]) -> int:
     config = replace(config, model=model, train=train, resolved=replace(config.resolved, check_only=True))
     with trial.home(config, "check") as home:
         folder = trial.prepare(home / "check", config)
-        about = trial.run_to_end(folder)
-        if about["state"] != "finished":
-            raise RunError(f"The check did not finish: {about['cause']} Its logs: keepstep logs {folder.path}")
+        status = trial.run_to_end(folder)
+        if status["state"] != "finished":
+            raise RunError(f"The check did not finish: {status['cause']} Its logs: keepstep logs {folder.path}")
         findings = json.loads((folder.path / "check.json").read_text())
     findings.sort(key=lambda finding: finding[0])
     rows = [(node, test, "ok" if passed else "FAILED", figure) for node, test, passed, figure, _ in findings]

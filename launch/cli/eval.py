@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 from dataclasses import replace
 from pathlib import Path
 
-from keepstep.checkpoint import manifest
+from keepstep.checkpoint import manifest as manifests
 from keepstep.errors import RunError, UserError
 from keepstep.launch import schedulers
 from keepstep.launch.cli import score
@@ -45,17 +45,17 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
         raise UserError(
             f"{run.path} runs {script}, whose model only it can evaluate. `keepstep score` records results."
         )
-    listing = manifest.read(checkpoint)
+    manifest = manifests.read(checkpoint)
     frozen = configs.read_as(Config, run)
     config = _config(replace(frozen, run=replace(frozen.run, dir=str(run.path))), args.overrides, checkpoint)
-    branch.check_model(config, checkpoint, listing)
+    branch.check_model(config, checkpoint, manifest)
     events = _evaluate(config, checkpoint)
     losses = next(event["losses"] for event in events if event["kind"] == "evaluated")
     replies = {event["prompt"]: event["reply"] for event in events if event["kind"] == "generation"}
     if args.json:
-        print(json.dumps({"step": listing.step, **losses, **({"replies": replies} if replies else {})}))
+        print(json.dumps({"step": manifest.step, **losses, **({"replies": replies} if replies else {})}))
     else:
-        print(table([("step", str(listing.step)), *((name, f"{loss:.6f}") for name, loss in losses.items())]))
+        print(table([("step", str(manifest.step)), *((name, f"{loss:.6f}") for name, loss in losses.items())]))
         for prompt, reply in replies.items():
             print(" -> ".join(json.dumps(text, ensure_ascii=False) for text in (prompt, reply)))
     if "data.val_path" in map(key_of, args.overrides) and "val_loss" in losses:  # it is not the run's own
@@ -63,7 +63,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
     unusual = [text for text in args.overrides if key_of(text).startswith(_CHANGING_THE_MEASURE)]
     unusual += [text for text in args.overrides if key_of(text).removeprefix("eval.sets.") in frozen.eval.sets]
     if losses:
-        score.record(run, listing.step, {" ".join([name, *unusual]): loss for name, loss in losses.items()})
+        score.record(run, manifest.step, {" ".join([name, *unusual]): loss for name, loss in losses.items()})
 
 
 def _config(frozen: Config, overrides: list[str], checkpoint: Path) -> Config:
@@ -95,7 +95,7 @@ def _evaluate(config: Config, checkpoint: Path) -> list[JsonDict]:
     with trial.home(config, "eval") as home:
         folder = trial.prepare(home / "eval", config)
         branch.pin(checkpoint, folder.init)
-        about = trial.run_to_end(folder)
-        if about["state"] != "finished":
-            raise RunError(f"The evaluation did not finish: {about['cause']} Its logs: keepstep logs {folder.path}")
+        status = trial.run_to_end(folder)
+        if status["state"] != "finished":
+            raise RunError(f"The evaluation did not finish: {status['cause']} Its logs: keepstep logs {folder.path}")
         return journal.Follower(folder.events).rows()

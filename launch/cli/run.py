@@ -149,9 +149,9 @@ def _beginning(folder: RunFolder, given: Config, config: Config, parent: Parent 
         start.warn(f"the model has {config.model.vocab:,} tokens, and data.tokenizer=bytes uses 257. Set a tokenizer.")
     if not parent:
         return start.Launch(folder, config, {}, notes=data_usage.notes(config, Position()))
-    checkpoint, listing = branch.find(parent.checkpoint)
-    branch.check_model(config, checkpoint, listing)
-    notes = consequences.of_branch(config, parent, listing)
+    checkpoint, manifest = branch.find(parent.checkpoint)
+    branch.check_model(config, checkpoint, manifest)
+    notes = consequences.of_branch(config, parent, manifest)
     return start.Launch(folder, config, {}, checkpoint, parent_record=parent, notes=notes)
 
 

@@ -41,7 +41,7 @@ def main(path: Path, form: str | None, watch: bool) -> None:
         else:
             if watch:
                 print("\x1b[H\x1b[J" if sys.stdout.isatty() else "\n", end="")  # clears a terminal
-            print(format.status(states[0]) if single else format.runs(path.resolve(), states, settings), flush=True)
+            print(format.summary(states[0]) if single else format.runs(path.resolve(), states, settings), flush=True)
         if not watch or all(each["state"] in jobs.ENDED for each in states):
             return
         time.sleep(2)

@@ -72,14 +72,14 @@ class StopRequest:
 def stop(run: RunFolder) -> int:
     watch = JobWatch(run, stopping=True)
     retried = partial(storage_status.read, run.path, patient=True)
-    about = retried(partial(describe_watched, run, watch))
+    status = retried(partial(describe_watched, run, watch))
     if not retried(watch.look).live:
-        print(f"{run.path} is not running: it is {about['state']}.")
+        print(f"{run.path} is not running: it is {status['state']}.")
         return 0
     print("Waiting for the run to save and stop ...", flush=True)
     request = StopRequest(run, retried(partial(jobs.numbers, run))[-1])
     while retried(watch.look).live and retried(request.renew):
         time.sleep(0.1)
-    about = retried(partial(describe_watched, run, watch))
-    print(about["cause"])
-    return int(about["state"] == "failed")
+    status = retried(partial(describe_watched, run, watch))
+    print(status["cause"])
+    return int(status["state"] == "failed")

@@ -245,7 +245,7 @@ class LaunchConfig:
         """A copy in which all that looks like a secret is hidden, to upload to a bucket or to print in a dry run."""
         return schema.parse(type(self), secrets.in_config(asdict(self)))
 
-    def for_colleagues(self) -> dict[str, Any]:
+    def redacted(self) -> dict[str, Any]:
         """The config as a dict, with all values hidden that may hold a secret, whatever they look like."""
         plain: dict[str, Any] = secrets.in_config(asdict(self))
         plain["launcher"] |= {
@@ -260,7 +260,7 @@ class LaunchConfig:
         return plain
 
     def shareable(self) -> dict[str, Any]:
-        """The part of `for_colleagues` that a report shows."""
-        plain = self.for_colleagues()
+        """The part of `redacted` that a report shows."""
+        plain = self.redacted()
         groups = {group: plain[group] for group in ("run", "launcher", "checkpoint", "recovery", "script", "wandb")}
         return groups | {"command": self.script_name}

@@ -84,7 +84,7 @@ def parse(cls: type[T], data: Mapping[str, Any], *, strict: bool = True, hint: H
         hints, prefix = get_type_hints(kind, include_extras=True), f"{key}." if key else ""
         for name in value:
             if strict and name not in hints:
-                raise unknown_key(cls, f"{prefix}{name}", hint, [prefix + known for known in hints])
+                raise unknown_key(cls, f"{prefix}{name}", hint, [prefix + valid for valid in hints])
         for each in dataclasses.fields(kind):
             if each.name not in value and each.default is each.default_factory is dataclasses.MISSING:
                 raise ValueError(f"needs `{each.name}`")
@@ -106,8 +106,8 @@ def unknown_key(cls: Any, key: str, hint: Hint, siblings: Sequence[str] = ()) ->
     does not show those keys.
     """
     defaults = dataclasses.asdict(cls())
-    known = [key for key in (*flatten(defaults), *defaults, *siblings) if not key.startswith("resolved")]
-    advice = hint(key) or suggest(key, known) or " `keepstep run --help GROUP` explains a group's keys."
+    valid = [key for key in (*flatten(defaults), *defaults, *siblings) if not key.startswith("resolved")]
+    advice = hint(key) or suggest(key, valid) or " `keepstep run --help GROUP` explains a group's keys."
     return UserError(f"Unknown key {key}.{advice}")
 
 

@@ -78,13 +78,13 @@ def _drill(home: Path, config: LaunchConfig, report_file: Path | None) -> None:
     planting = f"from keepstep.launch.drill import faults\nfaults.plant({single_node}, {steps}, {flips})\n"
     faulty = _prepare(home / "faults", config, steps, planting)
     print(f"Training them again under {len(schedule)} faults ...", file=sys.stderr)
-    about = trial.run_to_end(faulty)
+    status = trial.run_to_end(faulty)
     rows = [_outcome(faulty, step, fault) for step, fault in schedule.items()]
     print(format.table([("fault", "detected", "training again", "steps lost", "result"), *rows]))
     if not flips and not config.script_name:
         print("No bit was flipped. That test needs replays, and three data-parallel nodes (one may be a spare).")
-    if about["state"] != "finished":
-        same, conclusion = False, str(about["cause"])
+    if status["state"] != "finished":
+        same, conclusion = False, str(status["cause"])
     elif _last_checkpoint(undisturbed).ranks != _last_checkpoint(faulty).ranks:
         same, conclusion = _compare_losses(undisturbed, faulty)
     elif config.script_name:
@@ -115,8 +115,8 @@ def _has_third_node(config: Config) -> bool:
 
 def _train_undisturbed(path: Path, config: LaunchConfig) -> RunFolder:
     run = _prepare(path, config, faults.STEPS, planting="")
-    if (about := trial.run_to_end(run))["state"] != "finished":
-        raise RunError(f"The run fails with no fault: {about['cause']} Its logs: keepstep logs {run.path}")
+    if (status := trial.run_to_end(run))["state"] != "finished":
+        raise RunError(f"The run fails with no fault: {status['cause']} Its logs: keepstep logs {run.path}")
     return run
 
 

@@ -24,7 +24,9 @@ def gpu_problems() -> list[str]:
     `node.NodeGpus` also detects what has changed since the job began.
     """
     readings = {name: reading for name in gpus() if (reading := nvidia.read(name))}
-    return [f"GPU {name} {problem}" for name, its in readings.items() for problem in its.faults + its.slowdowns]
+    return [
+        f"GPU {name} {problem}" for name, reading in readings.items() for problem in reading.faults + reading.slowdowns
+    ]
 
 
 def watch(report: Callable[[JsonDict], None], find_problems: Callable[[], list[str]] | None = None) -> None:

@@ -127,16 +127,16 @@ class Loop:
                     return JobEnd("stopped", f"Stopped {where}: {self._alarms.stop}.")
 
     def _recover(
-        self, known: RecoveryState, failure: Failure | None, running: messages.Running | None, assembly: Assembly
+        self, before: RecoveryState, failure: Failure | None, running: messages.Running | None, assembly: Assembly
     ) -> tuple[Context, Plan]:
         """Decides on the next attempt, claims it, and records why.
 
         If workers are still `running`, the failure concerns only spares, which are dropped without a restart.
         """
-        state, plan = known, Plan("restart", "")
+        state, plan = before, Plan("restart", "")
         if failure:
             decide = policy.drop_spares if running else policy.decide
-            state, plan = decide(known, failure, self._limits(), time.time())
+            state, plan = decide(before, failure, self._limits(), time.time())
             _log_decision(failure, state, plan)
         if plan.action == "new_job" and self._allocation.replaces_nodes:
             plan = replace(plan, text="")  # the job stays, and its next event says what the run waits for
@@ -148,9 +148,9 @@ class Loop:
                     plan, action="new_job", text="The job has none of its own nodes left. Moving to a new one."
                 )
         is_first = self.context is None
-        context = self._claim(state, plan, known.roster, running)
+        context = self._claim(state, plan, before.roster, running)
         if is_first and assembly.last_attempt is None:
-            self._announce_job(context.record, known.roster)
+            self._announce_job(context.record, before.roster)
         if failure:
             self._alarms.nodes.tolerate(plan.exclude)
             (actions.record_lost_spares if running else actions.carry_out)(context, failure, plan)

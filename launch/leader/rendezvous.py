@@ -55,7 +55,7 @@ class Rendezvous:
         term, nodes, timeout = self._term, self._nodes, self._config.node_timeout
         if not (claim := self._read("reading the last attempt", self._last_claim)):
             return None
-        roster = set(claim.known.roster)
+        roster = set(claim.recovery.roster)
         missing = {node: address for node, address in claim.invitations.items() if node not in nodes.members}
         assert term.address
         invitation = messages.Invitation(term.term, term.node, term.address)
@@ -67,11 +67,11 @@ class Rendezvous:
         log.info("Taking over from %s at attempt %d, with %s.", term.last_leader, claim.number, nodes.in_order())
         excluded = self._exclusions.entries()
         tolerated = {node: "" for node in roster if node in excluded}
-        replies = nodes.poll(claim.known.active, messages.DescribeAttempt())
-        if running := handover.adoptable(nodes, claim.known.active, replies):
-            return Assembly(claim.known, claim.number, None, tolerated, running)
-        failure = arbiter.left_undecided(replies.values(), claim.known, self._config.resolved.procs_per_node)
-        return Assembly(claim.known, claim.number, failure, tolerated)
+        replies = nodes.poll(claim.recovery.active, messages.DescribeAttempt())
+        if running := handover.adoptable(nodes, claim.recovery.active, replies):
+            return Assembly(claim.recovery, claim.number, None, tolerated, running)
+        failure = arbiter.left_undecided(replies.values(), claim.recovery, self._config.resolved.procs_per_node)
+        return Assembly(claim.recovery, claim.number, failure, tolerated)
 
     def gather(self) -> tuple[list[str], dict[str, str]]:
         """The nodes that have joined a new round, in order, and why each of the others has not."""
@@ -153,12 +153,12 @@ def _inherit(run: RunFolder, job: int, rewind: Rewind | None) -> tuple[RecoveryS
     last, step = next(claims.newest_first(run), Claim()), files.read_json(run.state).get("best_step", 0)
     if last.job != job and jobs.read(run, job).follows_step is None:
         passed = max((row.get("samples") or 0 for row in journal.tail(run.metrics)), default=0)
-        accepted, tainted = last.known.accepted, last.known.tainted
+        accepted, tainted = last.recovery.accepted, last.recovery.tainted
         if rewind and last.number <= rewind.attempt:  # later sample numbers may now name other data
             passed, accepted = rewind.samples, tuple(s for s in accepted if s < rewind.samples)
             tainted = () if rewind.is_asked else tainted  # a person has chosen the checkpoint
-        skipped = tuple(s for s in last.known.skipped if s < passed)
+        skipped = tuple(s for s in last.recovery.skipped if s < passed)
         return RecoveryState(skipped=skipped, accepted=accepted, tainted=tainted), None
     if last.action == "restart":  # that job was still training
-        return last.known, Failure("unknown", step, "The last job ended without recording why")
-    return last.known, None
+        return last.recovery, Failure("unknown", step, "The last job ended without recording why")
+    return last.recovery, None

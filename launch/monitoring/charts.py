@@ -54,18 +54,18 @@ def of_several(runs: dict[str, History]) -> Figures:
 
 
 def _time_by_cause(runs: dict[str, History]) -> Any:
-    walls = [sum(run.about["seconds"].values()) for run in runs.values()]
+    walls = [sum(run.status["seconds"].values()) for run in runs.values()]
     unit, per = ("hours", 3600) if max(walls) > 7200 else ("seconds", 1)
     figure = new_figure(unit, "", barmode="stack", height=max(300, 120 + 40 * len(runs)), yaxis_type="category")
     if len(runs) == 1:
-        seconds = next(iter(runs.values())).about["seconds"]
+        seconds = next(iter(runs.values())).status["seconds"]
         values = [seconds[cause] / per for cause in goodput.CAUSES]
         shares = [f"{seconds[cause] / (walls[0] or 1):.1%}" for cause in goodput.CAUSES]
         labels = list(goodput.CAUSES.values())
         figure.add_bar(x=values, y=labels, text=shares, orientation="h", marker_color=_CAUSE_COLOURS)
         return figure.update_yaxes(autorange="reversed")
     for (cause, label), colour in zip(goodput.CAUSES.items(), _CAUSE_COLOURS, strict=True):
-        values = [run.about["seconds"][cause] / per for run in runs.values()]
+        values = [run.status["seconds"][cause] / per for run in runs.values()]
         figure.add_bar(x=values, y=list(map(escape, runs)), name=label, orientation="h", marker_color=colour)
     return figure
 

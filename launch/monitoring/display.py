@@ -79,14 +79,14 @@ class Display:
     def summarize(self) -> int:
         """Prints the final status and the next command to run. Returns the exit code."""
         describe = partial(self._run.while_mounted, partial(status.describe, self._run, live=False))
-        about = storage.Waiter().retry("reading the record", describe)
+        run_status = storage.Waiter().retry("reading the record", describe)
         where = shlex.quote(str(self._run.path))
         next_step = f"keepstep resume {where}"
-        if about["state"] == "finished":
-            next_step = f"keepstep report {where}" if about["script"] else f"keepstep export {where} OUT"
+        if run_status["state"] == "finished":
+            next_step = f"keepstep report {where}" if run_status["script"] else f"keepstep export {where} OUT"
         took = time.monotonic() - self._began
-        self.say(f"\n{format.status(about)}\ntook        {took:.0f} s\nnext        {next_step}")
-        return int(about["state"] == "failed")
+        self.say(f"\n{format.summary(run_status)}\ntook        {took:.0f} s\nnext        {next_step}")
+        return int(run_status["state"] == "failed")
 
     def _follow_new_lines(self) -> journal.Follower:
         follower = journal.Follower(self._followed, from_tail=True)

@@ -16,36 +16,37 @@ _INCIDENTS = 5
 _LABEL, _WIDTH = 12, 118
 
 
-def status(about: JsonDict) -> str:
-    losses = [f"{about[key]:.4f}{label}" for key, label in (("loss", ""), ("val_loss", " held out")) if about[key]]
-    mfu = known("{:.1%}", about["mfu"])
+def summary(status: JsonDict) -> str:
+    losses = [f"{status[key]:.4f}{label}" for key, label in (("loss", ""), ("val_loss", " held out")) if status[key]]
+    mfu = maybe("{:.1%}", status["mfu"])
     lines = {  # those with no value are left out
-        "run": about["run"],
-        "state": about["state"] + (f" (job {about['job_id']})" if about["job_id"] else ""),
-        "cause": about["state"] != "finished" and about["cause"],
-        "waiting": (since := about.get("waiting_since")) and _waiting(since),
-        "script": about.get("script"),
-        "parent": about.get("parent") and parent(about),
-        "step": (about["step"] or about["steps"]) and f"{steps(about)}{_time_left(about)}",
-        "tokens": about.get("tokens") and tokens(about),
+        "run": status["run"],
+        "state": status["state"] + (f" (job {status['job_id']})" if status["job_id"] else ""),
+        "cause": status["state"] != "finished" and status["cause"],
+        "waiting": (since := status.get("waiting_since")) and _waiting(since),
+        "script": status.get("script"),
+        "parent": status.get("parent") and parent(status),
+        "step": (status["step"] or status["steps"]) and f"{steps(status)}{_time_left(status)}",
+        "tokens": status.get("tokens") and tokens(status),
         "loss": ", ".join(losses),
-        "held out": ", ".join(f"{name} {loss:.4f}" for name, loss in about.get("val_losses", {}).items()),
-        "speed": about["tokens_per_s"] and f"{speed(about)}, MFU {mfu}",
-        "a step": about["compute_s"] and ", ".join(f"{key[:-2]} {about[key]:.3f} s" for key in SPLIT),
-        "memory": about["memory_gib"]
-        and f"{about['memory_gib']:.1f} GiB on rank 0; the fullest has {about['free_gib']:.1f} GiB free",
-        "goodput": (about["step"] or about["seconds"]["useful"]) and _goodput(about),
-        "restarts": str(about["restarts"]),
-        "saved": ", ".join(f"step {step:,} ({tier})" for tier, step in about["checkpoints"].items()),
-        "nodes": about["workers"] and _nodes(about),
-        "excluded": about["excluded_nodes"] and f"{', '.join(about['excluded_nodes'])} (keepstep nodes list --run RUN)",
+        "held out": ", ".join(f"{name} {loss:.4f}" for name, loss in status.get("val_losses", {}).items()),
+        "speed": status["tokens_per_s"] and f"{speed(status)}, MFU {mfu}",
+        "a step": status["compute_s"] and ", ".join(f"{key[:-2]} {status[key]:.3f} s" for key in SPLIT),
+        "memory": status["memory_gib"]
+        and f"{status['memory_gib']:.1f} GiB on rank 0; the fullest has {status['free_gib']:.1f} GiB free",
+        "goodput": (status["step"] or status["seconds"]["useful"]) and _goodput(status),
+        "restarts": str(status["restarts"]),
+        "saved": ", ".join(f"step {step:,} ({tier})" for tier, step in status["checkpoints"].items()),
+        "nodes": status["workers"] and _nodes(status),
+        "excluded": status["excluded_nodes"]
+        and f"{', '.join(status['excluded_nodes'])} (keepstep nodes list --run RUN)",
     }
     text = "\n".join(f"{label:<{_LABEL}}{value}" for label, value in lines.items() if value)
-    for number, incident in enumerate(about["incidents"][-_INCIDENTS:]):
+    for number, incident in enumerate(status["incidents"][-_INCIDENTS:]):
         when, label = _show_moment(incident["time"]), "" if number else "incidents"
         indents = {"initial_indent": f"{label:<{_LABEL}}", "subsequent_indent": " " * (_LABEL + 2)}
         text += "\n" + textwrap.fill(f"{when}  {incident['text']}", _WIDTH, break_long_words=False, **indents)  # type: ignore[arg-type]
-    return f"{about['traceback']}\n{text}" if about["traceback"] else text
+    return f"{status['traceback']}\n{text}" if status["traceback"] else text
 
 
 def _waiting(since: float) -> str:
@@ -56,9 +57,9 @@ def _show_moment(moment: float) -> str:
     return time.strftime("%b %d %H:%M:%S", time.localtime(moment))
 
 
-def steps(about: JsonDict) -> str:
+def steps(status: JsonDict) -> str:
     """Formats the progress as "STEP of TOTAL", or as "STEP" alone for a script, whose total is unknown."""
-    return f"{about['step']:,} of {about['steps']:,}" if about["steps"] else f"{about['step']:,}"
+    return f"{status['step']:,} of {status['steps']:,}" if status["steps"] else f"{status['step']:,}"
 
 
 def speed(measured: JsonDict) -> str:
@@ -67,47 +68,45 @@ def speed(measured: JsonDict) -> str:
     return f"{measured['tokens_per_s']:,.0f} tokens/s"
 
 
-def tokens(about: JsonDict) -> str:
-    return f"{about['tokens']:,} of {about['total_tokens']:,}" if about["total_tokens"] else f"{about['tokens']:,}"
+def tokens(status: JsonDict) -> str:
+    return f"{status['tokens']:,} of {status['total_tokens']:,}" if status["total_tokens"] else f"{status['tokens']:,}"
 
 
-def parent(about: JsonDict) -> str:
-    origin = about["parent"]
+def parent(status: JsonDict) -> str:
+    origin = status["parent"]
     if origin["step"] is None:
         return str(origin["run"])
-    return (
-        f"{origin['run']} at step {origin['step']:,}; with its steps, this run is at {origin['step'] + about['step']:,}"
-    )
+    return f"{origin['run']} at step {origin['step']:,}; with its steps, this run is at {origin['step'] + status['step']:,}"
 
 
-def known(form: str, value: object) -> str:
+def maybe(form: str, value: object) -> str:
     """Formats `value`, or gives "unknown" for None."""
     return "unknown" if value is None else form.format(value)
 
 
-def _time_left(about: JsonDict) -> str:
-    if not about["seconds_left"]:
+def _time_left(status: JsonDict) -> str:
+    if not status["seconds_left"]:
         return ""
-    step_seconds = about["seconds_left"] / (about["steps"] - about["step"])
-    if about["state"] == "running" and about["seconds_since_step"] > 10 + 3 * step_seconds:
-        return f", and no new step for {units.show_seconds(about['seconds_since_step'])}"
-    return f", about {units.show_seconds(about['seconds_left'])} left"
+    step_seconds = status["seconds_left"] / (status["steps"] - status["step"])
+    if status["state"] == "running" and status["seconds_since_step"] > 10 + 3 * step_seconds:
+        return f", and no new step for {units.show_seconds(status['seconds_since_step'])}"
+    return f", about {units.show_seconds(status['seconds_left'])} left"
 
 
-def _goodput(about: JsonDict) -> str:
-    wall, rest = sum(about["seconds"].values()), {c: s for c, s in about["seconds"].items() if c != "useful"}
+def _goodput(status: JsonDict) -> str:
+    wall, rest = sum(status["seconds"].values()), {c: s for c, s in status["seconds"].items() if c != "useful"}
     ranked = sorted(rest, key=rest.__getitem__, reverse=True)
     largest = [cause for cause in ranked[:4] if rest[cause] > max(0.05, wall / 1000)]
     causes = ", ".join(f"{goodput.CAUSES[cause]} {goodput.show_time(rest[cause])}" for cause in largest)
-    return f"{about['goodput']:.1%} of {goodput.show_time(wall)}" + (f"; {causes}" if causes else "")
+    return f"{status['goodput']:.1%} of {goodput.show_time(wall)}" + (f"; {causes}" if causes else "")
 
 
-def _nodes(about: JsonDict) -> str:
-    names, samples = sorted({worker["node"] for worker in about["workers"]}), about["nodes"]
-    count = len(about["workers"])
+def _nodes(status: JsonDict) -> str:
+    names, samples = sorted({worker["node"] for worker in status["workers"]}), status["nodes"]
+    count = len(status["workers"])
     shown = [*names[:8], "..."] if len(names) > 8 else names
     text = f"{count} {'workers' if count > 1 else 'worker'} on {', '.join(shown)}"
-    if spares := len(samples.keys() - set(names) - set(about["excluded_nodes"])):
+    if spares := len(samples.keys() - set(names) - set(status["excluded_nodes"])):
         text += f"; {spares} spare"
     heat = [(samples[n]["celsius"], n) for n in names if samples.get(n, {}).get("celsius") is not None]
     use = [(samples[n]["gpu_use"], n) for n in names if samples.get(n, {}).get("gpu_use") is not None]
@@ -119,7 +118,7 @@ def _nodes(about: JsonDict) -> str:
 def row(step: JsonDict) -> str:
     if not all(step.get(key) is not None for key in _TRAINER_METRICS):  # a user's script logs its own set of metrics
         given = (
-            f"{key} {known('{:.6g}', value)}" for key, value in step.items() if key not in ("step", "attempt", "time")
+            f"{key} {maybe('{:.6g}', value)}" for key, value in step.items() if key not in ("step", "attempt", "time")
         )
         return "  ".join([f"step {step['step']}", *given])
     held_out = "".join(
@@ -131,16 +130,16 @@ def row(step: JsonDict) -> str:
     )
 
 
-def runs(root: Path, abouts: list[JsonDict], settings: Sequence[Mapping[str, str]] = ()) -> str:
+def runs(root: Path, statuses: list[JsonDict], settings: Sequence[Mapping[str, str]] = ()) -> str:
     """A table of runs. `settings` has each run's values of the keys that differ among them."""
     keys = list(settings[0]) if settings else []
     rows = [("run", "state", "step", *keys, "loss", "held-out loss", "goodput", "restarts")]
-    for number, about in enumerate(abouts):
-        name = about["run"].removeprefix(f"{root}/")
-        losses = (f"{about[key]:.4f}" if about.get(key) else "-" for key in ("loss", "val_loss"))
-        progress = f"{about['step']}/{about['steps']}" if about["steps"] else str(about["step"] or "-")
+    for number, status in enumerate(statuses):
+        name = status["run"].removeprefix(f"{root}/")
+        losses = (f"{status[key]:.4f}" if status.get(key) else "-" for key in ("loss", "val_loss"))
+        progress = f"{status['step']}/{status['steps']}" if status["steps"] else str(status["step"] or "-")
         values = (settings[number][key] for key in keys)
         rows.append(
-            (name, about["state"], progress, *values, *losses, f"{about['goodput']:.0%}", str(about["restarts"]))
+            (name, status["state"], progress, *values, *losses, f"{status['goodput']:.0%}", str(status["restarts"]))
         )
     return table(rows)

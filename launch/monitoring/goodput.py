@@ -164,8 +164,8 @@ class GoodputLedger:
         what = event.get("cause", "")
         done = event["text"].removeprefix(f"{what}. ")
         how = _HOW_DETECTED.get(failure, "")
-        about = {"time": event["time"], "kind": failure, "what": f"{what}.", "how": how, "done": done}
-        self.incidents.append(about | {"nodes": event.get("nodes", []), "seconds": 0.0, "steps_lost": 0})
+        fields = {"time": event["time"], "kind": failure, "what": f"{what}.", "how": how, "done": done}
+        self.incidents.append(fields | {"nodes": event.get("nodes", []), "seconds": 0.0, "steps_lost": 0})
         self.recovering, self.first_step = True, []
 
     def _count_failed_step(self, until: float) -> None:

@@ -42,7 +42,7 @@ class Stint:
 class History:
     def __init__(self, run: RunFolder, until: Parent | None = None) -> None:
         """Loads the run. With `until`, it keeps only the steps up to the checkpoint from which another run branched."""
-        self.run, self.config, self.about = run, configs.read(run), status.describe(run)
+        self.run, self.config, self.status = run, configs.read(run), status.describe(run)
         self.events, ledger = journal.Follower(run.events).rows(), goodput.GoodputLedger()
         self.parent = parents.read(run, self.config)
         self._named: defaultdict[str, tuple[array[float], array[float]]] = defaultdict(lambda: (array("d"), array("d")))
@@ -151,8 +151,10 @@ class History:
         found: list[Stint] = []
         for claim in claims.newest_first(self.run):
             end, last = min([last, *(time for time in ends if time > claim.time)]), claim.time
-            roles = {"training": claim.known.active, "spare": claim.known.spares} if claim.action == "restart" else {}
-            shown = list(dict.fromkeys([*shown, *sorted(claim.known.roster)]))[:most]
+            roles = (
+                {"training": claim.recovery.active, "spare": claim.recovery.spares} if claim.action == "restart" else {}
+            )
+            shown = list(dict.fromkeys([*shown, *sorted(claim.recovery.roster)]))[:most]
             for role, nodes in roles.items():
                 found += (Stint(node, role, claim.time, end) for node in sorted(set(shown).intersection(nodes)))
         return found

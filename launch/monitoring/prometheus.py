@@ -17,7 +17,7 @@ _GAUGES = {
 }
 
 
-def text(abouts: list[JsonDict]) -> str:
+def text(statuses: list[JsonDict]) -> str:
     """The exposition text for these results of `status.describe`. Unknown values are left out."""
     families: dict[tuple[str, str], list[str]] = {}
 
@@ -26,17 +26,17 @@ def text(abouts: list[JsonDict]) -> str:
             named = ",".join(f'{key}="{_escaped(label)}"' for key, label in labels.items())
             families.setdefault((f"keepstep_{name}", meaning), []).append(f"keepstep_{name}{{{named}}} {float(value)}")
 
-    for about in abouts:
-        run = about["run"]
+    for status in statuses:
+        run = status["run"]
         add("updated_timestamp_seconds", "When this was written.", time.time(), run=run)
-        add("excluded_nodes", "Nodes in the run's exclusion list.", len(about["excluded_nodes"]), run=run)
+        add("excluded_nodes", "Nodes in the run's exclusion list.", len(status["excluded_nodes"]), run=run)
         for key, meaning in _GAUGES.items():
-            add(key.replace("per_s", "per_second"), meaning, about[key], run=run)
+            add(key.replace("per_s", "per_second"), meaning, status[key], run=run)
         for state in _STATES:
-            add("state", "1 for the run's current state, else 0.", about["state"] == state, run=run, state=state)
-        for cause, seconds in about["seconds"].items():
+            add("state", "1 for the run's current state, else 0.", status["state"] == state, run=run, state=state)
+        for cause, seconds in status["seconds"].items():
             add("wall_seconds", "Time since submission, by cause.", seconds, run=run, cause=cause)
-        for tier, step in about["checkpoints"].items():
+        for tier, step in status["checkpoints"].items():
             add("checkpoint_step", "The newest saved step in each tier.", step, run=run, tier=tier)
     heads = {(name, meaning): [f"# HELP {name} {meaning}", f"# TYPE {name} gauge"] for name, meaning in families}
     return "".join(f"{line}\n" for family, lines in families.items() for line in heads[family] + lines)

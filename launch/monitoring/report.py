@@ -41,25 +41,25 @@ def write(folders: list[RunFolder], out: Path, target: float | None) -> None:
 
 
 def _section(name: str, run: History) -> dict[str, object]:
-    about = run.about
+    status = run.status
     facts = {
-        "state": about["state"],
-        "step": format.steps(about),
-        **({"tokens": format.tokens(about)} if about["tokens"] else {}),
-        "loss": format.known("{:.4f}", about["loss"]),
-        "tokens/s": format.known("{:,.0f}", run.median("tokens_per_s")),
+        "state": status["state"],
+        "step": format.steps(status),
+        **({"tokens": format.tokens(status)} if status["tokens"] else {}),
+        "loss": format.maybe("{:.4f}", status["loss"]),
+        "tokens/s": format.maybe("{:,.0f}", run.median("tokens_per_s")),
         **({"all tokens/s": f"{every:,.0f}"} if (every := run.median("all_tokens_per_s")) else {}),
-        "MFU": format.known("{:.1%}", run.median("mfu")),
-        "goodput": f"{about['goodput']:.1%}",
-        "wall time": goodput.show_time(sum(about["seconds"].values())),
-        "restarts": about["restarts"],
+        "MFU": format.maybe("{:.1%}", run.median("mfu")),
+        "goodput": f"{status['goodput']:.1%}",
+        "wall time": goodput.show_time(sum(status["seconds"].values())),
+        "restarts": status["restarts"],
     }
     incidents = [(time.strftime("%b %d %H:%M:%S", time.gmtime(i["time"])), goodput.sentence(i)) for i in run.incidents]
     figures = charts.of_one(run)
     return {
         "name": name,
-        "cause": about["state"] != "finished" and about["cause"],
-        "parent": about["parent"] and format.parent(about),
+        "cause": status["state"] != "finished" and status["cause"],
+        "parent": status["parent"] and format.parent(status),
         "facts": facts,
         "scores": _score_table(run),
         "generations": _generations(run),
@@ -98,7 +98,7 @@ def _results(runs: dict[str, History]) -> list[list[str]]:
     for name, run in sorted(runs.items(), key=lambda item: _last(item[1], "val_loss") or np.inf):
         losses = [_last(run, "loss"), _last(run, "val_loss"), *map(run.last_named, named)]
         rows.append(
-            [name, *settings[name].values(), format.steps(run.about), *(format.known("{:.4f}", x) for x in losses)]
+            [name, *settings[name].values(), format.steps(run.status), *(format.maybe("{:.4f}", x) for x in losses)]
         )
     return rows
 
@@ -135,12 +135,12 @@ def _compare(runs: dict[str, History], target: float | None, scales: bool) -> li
             [
                 *(name, config.workload.layout(), str(_ranks(run))),
                 goodput.show_time(reached[0]) if len(reached) else "not reached",
-                format.known("{:,.0f}", speed),
-                format.known("{:.0%}", speed and speed / (_rank_speed(base) or speed)),
-                format.known("{:.1%}", run.median("mfu")),
-                format.known("{:.1f} GiB", memory.max() if len(memory) else None),
-                format.known("{:.3g} kWh", joules and joules / 3.6e6),
-                f"{run.about['goodput']:.1%}",
+                format.maybe("{:,.0f}", speed),
+                format.maybe("{:.0%}", speed and speed / (_rank_speed(base) or speed)),
+                format.maybe("{:.1%}", run.median("mfu")),
+                format.maybe("{:.1f} GiB", memory.max() if len(memory) else None),
+                format.maybe("{:.3g} kWh", joules and joules / 3.6e6),
+                f"{run.status['goodput']:.1%}",
             ]
         )
     if not scales:  # scaling efficiency would be only noise among runs of the same layout

@@ -158,7 +158,7 @@ def _send(run: RunFolder, remote: Any, follow: bool) -> None:
     ledger, events, metrics = goodput.GoodputLedger(), journal.Follower(run.events), journal.Follower(run.metrics)
     rows, restarts = _Rows(run, remote), 0
     while True:
-        about, launched = status.describe(run, live=follow or None), ledger.seen["job"]
+        run_status, launched = status.describe(run, live=follow or None), ledger.seen["job"]
         for entry in goodput.entries(run, events.stream(), metrics.stream()):
             if (sort := goodput.sort_of(entry)) == "job" and entry["time"] <= launched:
                 continue
@@ -174,10 +174,14 @@ def _send(run: RunFolder, remote: Any, follow: bool) -> None:
         incidents = [
             _dated(incident["time"], goodput.sentence(incident)) for incident in ledger.incidents[-_INCIDENTS:]
         ]
-        summary = {"state": about["state"], "goodput": about["goodput"], "wall_seconds": about["seconds"]}
+        summary = {
+            "state": run_status["state"],
+            "goodput": run_status["goodput"],
+            "wall_seconds": run_status["seconds"],
+        }
         remote.summary.update(summary | {"incidents": incidents})
-        if not follow or about["state"] in jobs.ENDED:
-            remote.finish(int(about["state"] == "failed"))
+        if not follow or run_status["state"] in jobs.ENDED:
+            remote.finish(int(run_status["state"] == "failed"))
             return
         time.sleep(_POLL_SECONDS)
 

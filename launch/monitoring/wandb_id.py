@@ -59,12 +59,12 @@ def _recorded_owner(run: RunFolder) -> _Owner:
 
 
 def _decide(run: RunFolder, before: _Owner) -> _Owner:
-    here = _Owner(before.id, str(run.path), storage.briefly(run.path.stat).st_ino)
+    here = _Owner(before.id, str(run.path), storage.retry_briefly(run.path.stat).st_ino)
     if _same_folder(before, here) or _has_left(run.id, Path(before.folder)):
         return here
     # Not random, so that a read-only copy gets the same id each time. One that is deleted and made again may get the
     # same inode, but its files are newer.
-    copied_at = storage.briefly(run.marker.stat).st_ctime_ns
+    copied_at = storage.retry_briefly(run.marker.stat).st_ctime_ns
     new_id = xxhash.xxh3_128_hexdigest(f"{before.id} {here.inode} {copied_at}".encode())
     return _Owner(new_id, here.folder, here.inode)
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from keepstep.checkpoint import manifest, shared
+from keepstep.checkpoint import manifest as manifests
+from keepstep.checkpoint import shared
 from keepstep.checkpoint.manifest import Manifest
 from keepstep.errors import CorruptCheckpointError, UserError
 from keepstep.launch.config import LaunchConfig
@@ -13,9 +14,9 @@ from keepstep.run import storage
 from keepstep.run.folder import RunFolder
 
 
-def wrong_sizes(folder: Path, listing: Manifest) -> list[str]:
+def wrong_sizes(folder: Path, manifest: Manifest) -> list[str]:
     """A message for each file that is missing or has the wrong size. Reads no file's contents."""
-    paths = {folder / file.name: file.bytes for file in listing.files}
+    paths = {folder / file.name: file.bytes for file in manifest.files}
     wrong = [path for path, size in paths.items() if not storage.exists(path) or path.stat().st_size != size]
     return [f"{path}: it is missing, or has the wrong size" for path in wrong]
 
@@ -37,7 +38,7 @@ def _not_tainted(stored: Sequence[shared.Stored], run: RunFolder, config: Launch
     claim, rewind = next(claims.newest_first(run), claims.Claim()), config.resolved.rewind
     if rewind and rewind.is_asked and claim.number <= rewind.attempt:
         return list(stored)
-    return [entry for entry in stored if not (entry.manifest and claim.known.is_tainted(*entry.manifest.key))]
+    return [entry for entry in stored if not (entry.manifest and claim.recovery.is_tainted(*entry.manifest.key))]
 
 
 def not_abandoned(stored: Sequence[shared.Stored], config: LaunchConfig) -> list[shared.Stored]:
@@ -47,7 +48,7 @@ def not_abandoned(stored: Sequence[shared.Stored], config: LaunchConfig) -> list
 def of_parent(run: RunFolder) -> Manifest | None:
     """The manifest of the checkpoint that a branched run starts from, for use until the branch has saved its own."""
     with suppress(CorruptCheckpointError):  # the launch verifies it, and says what is wrong
-        return manifest.read(run.init)
+        return manifests.read(run.init)
     return None
 
 
@@ -56,29 +57,29 @@ def locate(path: Path, step: int | None) -> tuple[RunFolder, Path]:
 
     `path` is a run folder, with an optional `step`, or a checkpoint's folder.
     """
-    if RunFolder(path).exists() or not storage.exists(path / manifest.NAME):
+    if RunFolder(path).exists() or not storage.exists(path / manifests.NAME):
         run = RunFolder.open(path)
         return run, pick(run, step)
     path = path.resolve()
-    run, listing = RunFolder(path.parent.parent), manifest.read(path)
-    if not run.exists() or run.id != listing.run:
+    run, manifest = RunFolder(path.parent.parent), manifests.read(path)
+    if not run.exists() or run.id != manifest.run:
         raise UserError(f"{path} needs its run's config and tokenizer. Put it back under that run's checkpoints/.")
-    if step not in (None, listing.step):
-        raise UserError(f"{path} is step {listing.step}. Leave out --step, or give the run's folder.")
+    if step not in (None, manifest.step):
+        raise UserError(f"{path} is step {manifest.step}. Leave out --step, or give the run's folder.")
     return run, path
 
 
 def best_step(run: RunFolder) -> int:
-    line = kept(run, configs.read(run))
-    if not (line and line[-1][1].best):
+    history = kept(run, configs.read(run))
+    if not (history and history[-1][1].best):
         raise UserError(f"{run.path} has no best checkpoint. checkpoint.shared.keep_best=val_loss keeps one.")
-    return int(line[-1][1].best["step"])
+    return int(history[-1][1].best["step"])
 
 
 def pick(run: RunFolder, step: int | None) -> Path:
     """The checkpoint of `step`, or else the newest. Raises if it is corrupt, and never falls back to an older one."""
     stored = shared.scan(run.checkpoints, run.id)
-    good = {listing.step: path for path, listing in shared.current(stored)}
+    good = {manifest.step: path for path, manifest in shared.current(stored)}
     bad = {entry.step: entry.problem for entry in stored if entry.problem}
     if not good and not bad:
         raise UserError(f"{run.path} has no checkpoint yet. `keepstep stop` makes a live run save one.")

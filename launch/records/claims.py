@@ -12,6 +12,8 @@ from keepstep.protocol.channel import Address
 from keepstep.run import files, storage
 from keepstep.run.folder import RunFolder
 
+_RECOVERY_KEY = "known"  # the name of `Claim.recovery` in the file
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -19,7 +21,7 @@ class Claim:
     job: int = 0
     round: str = ""  # a requeued job keeps its number, and starts a new round
     action: str = ""
-    known: RecoveryState = field(default_factory=RecoveryState)
+    recovery: RecoveryState = field(default_factory=RecoveryState)
     time: float = 0  # set by `make`
     term: int = 0  # of the leader that made it
     invitations: dict[str, Address] = field(default_factory=dict)  # where each node listens for the next leader
@@ -32,10 +34,10 @@ def file(run: RunFolder, number: int) -> Path:
 def newest_first(run: RunFolder) -> Iterator[Claim]:
     for number in range(latest_number(run), 0, -1):
         plain = files.read_json(file(run, number))
-        state = _with_tuples(plain.get("known", {}))
+        state = _with_tuples(plain.get(_RECOVERY_KEY, {}))
         state["failures"] = tuple(Failure(**_with_tuples(failure)) for failure in state.get("failures", ()))
         given = {key: plain[key] for key in ("job", "round", "action", "time", "term", "invitations") if key in plain}
-        yield Claim(number, known=RecoveryState(**state), **given)
+        yield Claim(number, recovery=RecoveryState(**state), **given)
 
 
 def latest_number(run: RunFolder) -> int:
@@ -45,7 +47,9 @@ def latest_number(run: RunFolder) -> int:
 
 def make(run: RunFolder, claim: Claim) -> bool:
     """Creates the claim's file. Returns False if another leader has claimed this attempt first."""
-    return files.create(file(run, claim.number), json.dumps(asdict(claim) | {"time": time.time()}))
+    plain = asdict(claim) | {"time": time.time()}
+    plain[_RECOVERY_KEY] = plain.pop("recovery")
+    return files.create(file(run, claim.number), json.dumps(plain))
 
 
 def superseded(run: RunFolder, number: int) -> bool:

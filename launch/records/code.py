@@ -35,7 +35,7 @@ def is_of_another_version(run: RunFolder) -> bool:
     if not storage.exists(run.code) or is_running_from(run):
         return False
     stamp = run.code / _STAMP
-    return not storage.exists(stamp) or storage.briefly(stamp.read_text).strip() != keepstep.__version__
+    return not storage.exists(stamp) or storage.retry_briefly(stamp.read_text).strip() != keepstep.__version__
 
 
 def frozen_digest(run: RunFolder, own_files: Sequence[Path]) -> str:

@@ -30,7 +30,7 @@ def read_as(cls: type[C], run: RunFolder) -> C:
 
 
 def write(run: RunFolder, config: LaunchConfig) -> None:
-    files.replace(run.shareable_config, as_yaml(config.for_colleagues()))
+    files.replace(run.shareable_config, as_yaml(config.redacted()))
     files.replace(run.config_file, as_yaml(asdict(config)), mode=0o600)
 
 
@@ -41,7 +41,7 @@ def as_yaml(config: dict[str, Any]) -> str:
 def _load(run: RunFolder) -> Any:
     try:
         version = files.read_json(run.marker)["format"]
-        plain = yaml.safe_load(storage.briefly(lambda: _readable_file(run).read_bytes()))
+        plain = yaml.safe_load(storage.retry_briefly(lambda: _readable_file(run).read_bytes()))
     except (ValueError, KeyError, yaml.YAMLError) as error:
         raise UserError(f"run.json or config.yaml in {run.path} is damaged: {error}") from None
     if version != FORMAT:

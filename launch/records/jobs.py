@@ -57,18 +57,18 @@ def latest(run: RunFolder) -> Job | None:
     return None
 
 
-def create(run: RunFolder, number: int, **about: str | float | dict[str, str] | None) -> Job:
+def create(run: RunFolder, number: int, **details: str | float | dict[str, str] | None) -> Job:
     """Records job `number`. Of simultaneous launches one succeeds, and the others raise UserError."""
-    me, inode = psutil.Process(), storage.briefly(run.path.stat).st_ino
+    me, inode = psutil.Process(), storage.retry_briefly(run.path.stat).st_ino
     job = Job(number, time.time(), str(run.path), inode, socket.gethostname(), me.pid, seconds_after_boot(me))
-    if not files.create(file(run, number), json.dumps(asdict(job) | about)):
+    if not files.create(file(run, number), json.dumps(asdict(job) | details)):
         raise already_live(run, read(run, number))
     return read(run, number)
 
 
-def submitted(run: RunFolder, job: Job, slurm_id: str, name: str | None, kind: str = "slurm") -> None:
+def submitted(run: RunFolder, job: Job, scheduler_id: str, name: str | None, kind: str = "slurm") -> None:
     """Writes `job` again, with the id that its scheduler has given it. `kind` names that scheduler."""
-    files.replace(file(run, job.number), json.dumps(asdict(replace(job, kind=kind, id=slurm_id, name=name))))
+    files.replace(file(run, job.number), json.dumps(asdict(replace(job, kind=kind, id=scheduler_id, name=name))))
 
 
 def seconds_after_boot(process: psutil.Process) -> float:

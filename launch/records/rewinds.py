@@ -13,12 +13,12 @@ from keepstep.run.folder import RunFolder
 C = TypeVar("C", bound=LaunchConfig)
 
 
-def going_back(run: RunFolder, config: C, listing: Manifest | None, is_asked: bool) -> C:
-    """Returns a config that resumes from the checkpoint `listing`, or with None from the start, ignoring newer steps.
+def going_back(run: RunFolder, config: C, manifest: Manifest | None, is_asked: bool) -> C:
+    """Returns a config that resumes from the checkpoint `manifest`, or with None from the start, ignoring newer steps.
 
     `is_asked` says that the user has chosen the step, with `resume --step`.
     """
-    step, samples = (listing.step, listing.samples) if listing else (0, 0)
+    step, samples = (manifest.step, manifest.samples) if manifest else (0, 0)
     attempt, earlier = claims.latest_number(run), config.resolved.rewind
     # An earlier rewind that the user asked for still counts if no job has run since.
     is_asked |= bool(earlier and earlier.is_asked and earlier.attempt == attempt)

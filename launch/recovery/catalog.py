@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
-from keepstep.checkpoint import copies, manifest
+from keepstep.checkpoint import copies
+from keepstep.checkpoint import manifest as manifests
 from keepstep.checkpoint.manifest import Key, Manifest
 from keepstep.checkpoint.regions import FileIndex, Regions
 from keepstep.checkpoint.rows import Spans
@@ -18,9 +19,9 @@ NEARNESS = ("memory", "peer", "local", "replica", "shared")
 
 class Catalog:
     def __init__(
-        self, holdings: Mapping[str, Sequence[JsonDict]], stored: Sequence[tuple[Path, Manifest]], attempt: int
+        self, held_files: Mapping[str, Sequence[JsonDict]], stored: Sequence[tuple[Path, Manifest]], attempt: int
     ) -> None:
-        """`holdings` lists each node's files in memory and on its disk.
+        """`held_files` lists each node's files in memory and on its disk.
 
         `stored` lists the shared tier's checkpoints.
         """
@@ -28,35 +29,35 @@ class Catalog:
         self._held: dict[Key, dict[int, list[tuple[str, JsonDict]]]] = defaultdict(lambda: defaultdict(list))
         # Manifest parts by key and rank. They stay plain JSON, since few are ever needed.
         self._parts: dict[Key, dict[int, JsonDict]] = defaultdict(dict)
-        for node, held in holdings.items():
-            for holding in held:
-                part = holding["part"]
+        for node, held in held_files.items():
+            for held_file in held:
+                part = held_file["part"]
                 # A later one is left over from before the run folder was restored to an earlier state.
                 if part["attempt"] < attempt:
                     key, rank = (part["attempt"], part["step"]), part["files"][0]["rank"]
                     self._parts[key][rank] = part
-                    self._held[key][rank].append((node, holding["place"]))
+                    self._held[key][rank].append((node, held_file["place"]))
         ranks = {key: parts[0]["ranks"] for key, parts in self._parts.items() if 0 in parts}
         # The checkpoints of which every rank's file exists, each with its number of ranks.
         self._whole = {key: count for key, count in ranks.items() if len(self._parts[key]) == count}
-        self._listings: dict[Key, Manifest] = {}
+        self._manifests: dict[Key, Manifest] = {}
         self._indexes: dict[Key, FileIndex] = {}
         self.add_stored(stored)
 
     def add_stored(self, stored: Sequence[tuple[Path, Manifest]]) -> None:
-        self._stored |= {listing.key: path for path, listing in stored}
-        self._listings |= {listing.key: listing for _, listing in stored if listing.whole}
-        self._whole |= {listing.key: listing.ranks for _, listing in stored if listing.whole}
+        self._stored |= {manifest.key: path for path, manifest in stored}
+        self._manifests |= {manifest.key: manifest for _, manifest in stored if manifest.whole}
+        self._whole |= {manifest.key: manifest.ranks for _, manifest in stored if manifest.whole}
 
     def newest(self, unusable: Set[Key], before: float = math.inf) -> Manifest | None:
         keys = [key for key in self._whole.keys() - unusable if key[1] < before]
-        return self._listing(max(keys)) if keys else None
+        return self._manifest(max(keys)) if keys else None
 
     def one_copy(self, key: Key) -> list[tuple[str, JsonDict, JsonDict]]:
         """Picks one copy of each file of a checkpoint. Returns its node, its part of the manifest, and its place."""
-        listing = self._listing(key)
-        found = ((*self._held[key][file.rank][0], file) for file in listing.files)
-        return [(node, replace(listing, files=(file,)).plain(), place) for node, place, file in found]
+        manifest = self._manifest(key)
+        found = ((*self._held[key][file.rank][0], file) for file in manifest.files)
+        return [(node, replace(manifest, files=(file,)).plain(), place) for node, place, file in found]
 
     def best_on_disk(self, unusable: Set[Key]) -> Key | None:
         """The checkpoint for the local tier to keep: the newest with each file on two disks, or else on one."""
@@ -98,16 +99,16 @@ class Catalog:
 
         If the file of rank `own` has exactly these rows, only that file is returned.
         """
-        listing, places = self._listing(key), {}
+        manifest, places = self._manifest(key), {}
         if key not in self._indexes:
-            self._indexes[key] = FileIndex(listing.files)
+            self._indexes[key] = FileIndex(manifest.files)
         if rows is None:  # a rank that has no file in the checkpoint reads another rank's
-            ranks = [(own or 0) % listing.ranks]
-        elif own is not None and own < listing.ranks and listing.files[own].rows == rows:
+            ranks = [(own or 0) % manifest.ranks]
+        elif own is not None and own < manifest.ranks and manifest.files[own].rows == rows:
             ranks = [own]
         else:
             ranks = self._indexes[key].meeting(rows, regions or {})
-        files = tuple(listing.files[rank] for rank in ranks)
+        files = tuple(manifest.files[rank] for rank in ranks)
         for file in files:
             held = sorted(self._held[key][file.rank], key=lambda found: NEARNESS.index(found[1]["tier"]))
             places[file.name] = [place for holder, place in held if holder == node]
@@ -116,11 +117,11 @@ class Catalog:
             )
             if folder := self._stored.get(key):
                 places[file.name].append({"tier": "shared", "path": str(folder / file.name)})
-        return {"manifest": replace(listing, files=files).plain(), "places": places}
+        return {"manifest": replace(manifest, files=files).plain(), "places": places}
 
-    def _listing(self, key: Key) -> Manifest:
-        if key not in self._listings:
+    def _manifest(self, key: Key) -> Manifest:
+        if key not in self._manifests:
             parts = self._parts[key]
             files = [part["files"][0] for part in parts.values()]
-            self._listings[key] = manifest.from_plain(parts[0] | {"files": files})  # only rank 0's has the `loop`
-        return self._listings[key]
+            self._manifests[key] = manifests.from_plain(parts[0] | {"files": files})  # only rank 0's has the `loop`
+        return self._manifests[key]

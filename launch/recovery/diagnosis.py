@@ -197,7 +197,7 @@ class Stragglers:
             return {}
         slowest = dict(sorted(self._reports.pop(step), key=lambda report: report[1]))
         usual = statistics.median_low(slowest.values())
-        slow = {name: its / usual for name, its in slowest.items() if its > self._factor * usual}
+        slow = {name: taken / usual for name, taken in slowest.items() if taken > self._factor * usual}
         if len(slow) > max(1, len(slowest) // 4):
             slow = {}
         self._since = {n: (first, count + 1) for n in slow for first, count in [self._since.get(n, (now, 0))]}

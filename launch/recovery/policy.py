@@ -125,9 +125,9 @@ def share_of_vote(present: Collection[str], roster: Collection[str]) -> Literal[
     return "majority" if lead > 0 else "minority" if lead else "half"
 
 
-def decide(known: RecoveryState, failure: Failure, limits: Limits, now: float) -> tuple[RecoveryState, Plan]:
+def decide(before: RecoveryState, failure: Failure, limits: Limits, now: float) -> tuple[RecoveryState, Plan]:
     """Takes the state before the failure, and returns the state after it and what to do."""
-    state, plan = _decide(known, failure, limits, now)
+    state, plan = _decide(before, failure, limits, now)
     if not failure.wrong:
         return state, plan
     exclude = tuple(dict.fromkeys((*plan.exclude, *failure.wrong)))
@@ -144,8 +144,8 @@ def superseding(later: Failure, earlier: Failure | None) -> Failure:
     return replace(later, cause=f"{earlier.cause}. {later.cause}", tainted=earlier.tainted, wrong=earlier.wrong)
 
 
-def _decide(known: RecoveryState, failure: Failure, limits: Limits, now: float) -> tuple[RecoveryState, Plan]:
-    state = known
+def _decide(before: RecoveryState, failure: Failure, limits: Limits, now: float) -> tuple[RecoveryState, Plan]:
+    state = before
     if failure.step > state.best_step:
         state = replace(state, best_step=failure.step, failures=(), suspects=(), suspect_batch=None)
     if failure.tainted:

@@ -86,14 +86,14 @@ class Bucket:
         """The files that match."""
         with suppress(FileNotFoundError), self._reading():
             found = self._files.glob(self._path(pattern), detail=True)
-            return [self._entry(path, about) for path, about in sorted(found.items()) if about["type"] == "file"]
+            return [self._entry(path, info) for path, info in sorted(found.items()) if info["type"] == "file"]
         return []
 
     def entry(self, name: str) -> Entry | None:
         """The entry of the file `name`. None if it is absent or is not a file."""
         with suppress(FileNotFoundError), self._reading():
-            about = self._files.info(self._path(name))
-            return self._entry(self._path(name), about) if about["type"] == "file" else None
+            info = self._files.info(self._path(name))
+            return self._entry(self._path(name), info) if info["type"] == "file" else None
         return None
 
     def delete(self, name: str) -> None:
@@ -139,11 +139,11 @@ class Bucket:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/") + self._query
 
-    def _entry(self, path: str, about: dict[str, Any]) -> Entry:
-        version = [about.get(key) for key in ("ETag", "etag", "generation", "mtime", "last_modified", "blob_id")]
+    def _entry(self, path: str, info: dict[str, Any]) -> Entry:
+        version = [info.get(key) for key in ("ETag", "etag", "generation", "mtime", "last_modified", "blob_id")]
         if not any(version):  # a plain web server. A file that has no version at all never counts as unchanged.
-            version = [about.get("Last-Modified") or uuid.uuid4().hex]
-        return Entry(path.removeprefix(self._root).removesuffix(self._query).lstrip("/"), about["size"], str(version))
+            version = [info.get("Last-Modified") or uuid.uuid4().hex]
+        return Entry(path.removeprefix(self._root).removesuffix(self._query).lstrip("/"), info["size"], str(version))
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

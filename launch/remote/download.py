@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from keepstep.checkpoint import manifest, reader, shared
+from keepstep.checkpoint import manifest as manifests
+from keepstep.checkpoint import reader, shared
 from keepstep.checkpoint.manifest import Manifest
 from keepstep.errors import CorruptCheckpointError, UserError
 from keepstep.launch.config import LaunchConfig, Rewind
@@ -72,8 +73,8 @@ class RemoteRun:
 
     def history(self, run: RunFolder, config: LaunchConfig) -> list[Manifest]:
         """The checkpoints that the run can go on from, oldest first."""
-        line = shared.current(checkpoints.usable(self.stored, run, config))
-        return [listing for path, listing in line if path not in self._without_records]
+        history = shared.current(checkpoints.usable(self.stored, run, config))
+        return [manifest for path, manifest in history if path not in self._without_records]
 
     def damaged(self) -> dict[int, str]:
         """What is wrong with the manifest or the records of each step."""
@@ -87,7 +88,7 @@ class RemoteRun:
         """
         if None not in (step, self.step) and step != self.step:
             raise UserError(f"That URL is step {self.step}. Leave out --step, or give the run's URL.")
-        good = {listing.step: listing for listing in history}
+        good = {manifest.step: manifest for manifest in history}
         bad = self.damaged()
         step = next((each for each in (step, self.step) if each is not None), max(good | bad, default=0))
         if step in good:
@@ -96,13 +97,13 @@ class RemoteRun:
             raise CorruptCheckpointError(bad[step])
         raise UserError(f"{self.url} has no checkpoint of step {step}. It has: {', '.join(map(str, good))}.")
 
-    def fetch(self, run: RunFolder, listing: Manifest) -> Path:
+    def fetch(self, run: RunFolder, manifest: Manifest) -> Path:
         """Downloads a checkpoint, checks its hashes, and commits it. Raises CorruptCheckpointError if it is damaged."""
-        staged = shared.staging(run.checkpoints, (0, listing.step))
+        staged = shared.staging(run.checkpoints, (0, manifest.step))
         target = run.checkpoints / staged.name
-        if files.read_json(target / manifest.NAME) != json.loads(listing.text()):
-            self._download(run, listing, staged)
-            shared.commit(run.checkpoints, listing, 0)
+        if files.read_json(target / manifests.NAME) != json.loads(manifest.text()):
+            self._download(run, manifest, staged)
+            shared.commit(run.checkpoints, manifest, 0)
         return target
 
     def set_aside(self, step: int | None) -> Manifest | None:
@@ -111,27 +112,27 @@ class RemoteRun:
             return None
         return self.store.set_aside(step)
 
-    def fetch_aside(self, run: RunFolder, listing: Manifest) -> None:
+    def fetch_aside(self, run: RunFolder, manifest: Manifest) -> None:
         """Like `fetch`, but stores the checkpoint as set aside in the run folder too, and does not commit it."""
-        staged = shared.staging(run.checkpoints, (0, listing.step))
-        self._download(run, listing, staged)
-        files.replace(staged / manifest.NAME, listing.text())
-        staged.rename(shared.aside_path(run.checkpoints, listing.step))
+        staged = shared.staging(run.checkpoints, (0, manifest.step))
+        self._download(run, manifest, staged)
+        files.replace(staged / manifests.NAME, manifest.text())
+        staged.rename(shared.aside_path(run.checkpoints, manifest.step))
 
-    def _download(self, run: RunFolder, listing: Manifest, staged: Path) -> None:
-        source = folder_of(listing)
-        if problems := self.store.wrong_sizes(listing):
+    def _download(self, run: RunFolder, manifest: Manifest, staged: Path) -> None:
+        source = folder_of(manifest)
+        if problems := self.store.wrong_sizes(manifest):
             raise CorruptCheckpointError(problems[0])
-        if shutil.disk_usage(run.path).free < listing.bytes:
-            raise UserError(f"{run.path} has no room for step {listing.step}, of {show_size(listing.bytes)}.")
-        print(f"Downloading step {listing.step} ({show_size(listing.bytes)}) from {self.url} ...", file=sys.stderr)
+        if shutil.disk_usage(run.path).free < manifest.bytes:
+            raise UserError(f"{run.path} has no room for step {manifest.step}, of {show_size(manifest.bytes)}.")
+        print(f"Downloading step {manifest.step} ({show_size(manifest.bytes)}) from {self.url} ...", file=sys.stderr)
         staged.mkdir(parents=True, exist_ok=True)
 
-        def fetch_file(file: manifest.File) -> None:
+        def fetch_file(file: manifests.File) -> None:
             self.store.bucket.download(f"{source}/{file.name}", file.bytes, staged / file.name)
 
-        threads.for_each(fetch_file, listing.files, _FILES_AT_ONCE)
-        if problems := reader.verify_files(staged, listing, reader.Reader.of_folder(staged, listing)):
+        threads.for_each(fetch_file, manifest.files, _FILES_AT_ONCE)
+        if problems := reader.verify_files(staged, manifest, reader.Reader.of_folder(staged, manifest)):
             shared.remove(staged)
             raise CorruptCheckpointError(problems[0].replace(str(staged), f"{self.url}/{source}"))
 
@@ -149,30 +150,30 @@ def restore(remote: RemoteRun, run: RunFolder, step: int | None) -> LaunchConfig
     config = remote.fetch_records(run)
     history = remote.history(run, config)
     if step is None and remote.step is None:
-        listing = _fetch_newest_good(remote, run, history)
+        manifest = _fetch_newest_good(remote, run, history)
     else:
-        remote.fetch(run, listing := remote.pick(history, step))
+        remote.fetch(run, manifest := remote.pick(history, step))
     # The last checkpoint that a replay has verified, to roll back to after silent corruption.
-    cleared = [each for each in history if each.step <= listing.trusted_step][-1:]
-    for earlier in cleared + [each for each in history if each.step == listing.best.get("step")]:
+    cleared = [each for each in history if each.step <= manifest.trusted_step][-1:]
+    for earlier in cleared + [each for each in history if each.step == manifest.best.get("step")]:
         try:
             remote.fetch(run, earlier)
         except CorruptCheckpointError as error:
             print(f"Warning: going on without step {earlier.step}: {error}.", file=sys.stderr)
     last = files.read_json(run.state)
-    has_finished = listing.final and last.get("state") == "finished"
-    end = {} if has_finished else {"state": "stopped", "cause": f"Restored step {listing.step} from {remote.url}."}
-    tiers = {"checkpoints": {"shared": listing.step}, "uploaded": listing.step, "spare_jobs": [], "workers": []}
+    has_finished = manifest.final and last.get("state") == "finished"
+    end = {} if has_finished else {"state": "stopped", "cause": f"Restored step {manifest.step} from {remote.url}."}
+    tiers = {"checkpoints": {"shared": manifest.step}, "uploaded": manifest.step, "spare_jobs": [], "workers": []}
     state.amend(run, job=max(jobs.numbers(run), default=0), **tiers, **end)
     newest = shared.current(checkpoints.usable(remote.stored, run, config))[-1][1]
-    if newest == listing:
+    if newest == manifest:
         return config
-    if newest.settings != listing.settings:
-        change = f"the run's settings were changed between steps {listing.step} and {newest.step}"
+    if newest.settings != manifest.settings:
+        change = f"the run's settings were changed between steps {manifest.step} and {newest.step}"
         print(
             f"Warning: {change}. It goes on with those in {run.config_file}. This changes the result.", file=sys.stderr
         )
-    rewind = Rewind(claims.latest_number(run), listing.step, listing.samples)  # abandons the later checkpoints
+    rewind = Rewind(claims.latest_number(run), manifest.step, manifest.samples)  # abandons the later checkpoints
     return replace(config, resolved=replace(config.resolved, rewind=rewind))
 
 
@@ -187,10 +188,10 @@ def _fetch_newest_good(remote: RemoteRun, run: RunFolder, history: Sequence[Mani
     for step, problem in remote.damaged().items():
         if not (history and history[-1].step > step):
             print(f"Warning: step {step} is damaged: {problem}.", file=sys.stderr)
-    for listing in reversed(history):
+    for manifest in reversed(history):
         try:
-            remote.fetch(run, listing)
-            return listing
+            remote.fetch(run, manifest)
+            return manifest
         except CorruptCheckpointError as error:
-            print(f"Warning: step {listing.step} is damaged: {error}.", file=sys.stderr)
+            print(f"Warning: step {manifest.step} is damaged: {error}.", file=sys.stderr)
     raise CorruptCheckpointError(f"No checkpoint in {remote.url} is good.")

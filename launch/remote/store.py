@@ -11,7 +11,8 @@ from pathlib import Path
 
 import xxhash
 
-from keepstep.checkpoint import manifest, reader
+from keepstep.checkpoint import manifest as manifests
+from keepstep.checkpoint import reader
 from keepstep.checkpoint.manifest import Manifest
 from keepstep.checkpoint.reader import Reader
 from keepstep.checkpoint.shared import Stored
@@ -25,16 +26,16 @@ _READ_AHEAD = 2**25
 _OUR_FILES = re.compile(rf"rank-\d+\.safetensors|{re.escape(RECORDS)}")
 
 
-def folder_of(listing: Manifest) -> Path:
-    digest = xxhash.xxh3_64_hexdigest(listing.text().encode())
-    return Path("checkpoints", f"step-{listing.step:08d}-{_tag(listing.run)}-{digest[:8]}")
+def folder_of(manifest: Manifest) -> Path:
+    digest = xxhash.xxh3_64_hexdigest(manifest.text().encode())
+    return Path("checkpoints", f"step-{manifest.step:08d}-{_tag(manifest.run)}-{digest[:8]}")
 
 
 def run_of_checkpoints(bucket: Bucket) -> str | None:
     """The run id in the newest manifest that can be read."""
     for name in sorted(filter(FOLDER.fullmatch, bucket.sizes("checkpoints")), reverse=True):
         with suppress(FileNotFoundError, CorruptCheckpointError):  # the next one may be whole
-            return manifest.parse(bucket.read(f"checkpoints/{name}/{manifest.NAME}"), name).run
+            return manifests.parse(bucket.read(f"checkpoints/{name}/{manifests.NAME}"), name).run
     return None
 
 
@@ -64,50 +65,50 @@ class Store:
     def set_aside(self, step: int) -> Manifest | None:
         """The newest checkpoint of `step` that has been set aside, as by a rewind."""
         found = []
-        for folder in (folder for folder, its_step in self._folders() if its_step == step):
+        for folder in (folder for folder, folder_step in self._folders() if folder_step == step):
             with suppress(FileNotFoundError, CorruptCheckpointError):  # it is committed or unfinished, or damaged
-                found.append(manifest.parse(self.bucket.read(f"{folder}/{_ASIDE}"), str(folder)))
-        return max(found, key=lambda listing: listing.key, default=None)
+                found.append(manifests.parse(self.bucket.read(f"{folder}/{_ASIDE}"), str(folder)))
+        return max(found, key=lambda manifest: manifest.key, default=None)
 
     def has(self, folder: Path) -> bool:
-        return self.bucket.entry(f"{folder}/{manifest.NAME}") is not None
+        return self.bucket.entry(f"{folder}/{manifests.NAME}") is not None
 
-    def lacking(self, listing: Manifest) -> list[manifest.File]:
+    def lacking(self, manifest: Manifest) -> list[manifests.File]:
         """The files that are absent, or have the wrong size."""
-        sizes = self.bucket.sizes(str(folder_of(listing)))
-        return [file for file in listing.files if sizes.get(file.name) != file.bytes]
+        sizes = self.bucket.sizes(str(folder_of(manifest)))
+        return [file for file in manifest.files if sizes.get(file.name) != file.bytes]
 
-    def commit(self, listing: Manifest) -> None:
-        self.bucket.write(f"{folder_of(listing)}/{manifest.NAME}", listing.text().encode())
+    def commit(self, manifest: Manifest) -> None:
+        self.bucket.write(f"{folder_of(manifest)}/{manifests.NAME}", manifest.text().encode())
 
-    def wrong_sizes(self, listing: Manifest) -> list[str]:
-        folder = f"{self.bucket.url}/{folder_of(listing)}"
-        return [f"{folder}/{file.name}: it is missing, or has the wrong size" for file in self.lacking(listing)]
+    def wrong_sizes(self, manifest: Manifest) -> list[str]:
+        folder = f"{self.bucket.url}/{folder_of(manifest)}"
+        return [f"{folder}/{file.name}: it is missing, or has the wrong size" for file in self.lacking(manifest)]
 
-    def verify(self, listing: Manifest) -> list[str]:
+    def verify(self, manifest: Manifest) -> list[str]:
         """Reads every byte, with no copy on disk. Returns what would stop it loading."""
-        folder = folder_of(listing)
+        folder = folder_of(manifest)
         readers = [
-            Reader(file, [_ObjectCopy(self.bucket, f"{folder}/{file.name}", file.bytes)]) for file in listing.files
+            Reader(file, [_ObjectCopy(self.bucket, f"{folder}/{file.name}", file.bytes)]) for file in manifest.files
         ]
-        return self.wrong_sizes(listing) or reader.verify_files(f"{self.bucket.url}/{folder}", listing, readers)
+        return self.wrong_sizes(manifest) or reader.verify_files(f"{self.bucket.url}/{folder}", manifest, readers)
 
-    def withdraw(self, listing: Manifest, sets_aside: bool = False) -> None:
+    def withdraw(self, manifest: Manifest, sets_aside: bool = False) -> None:
         """Takes a checkpoint out of the run, by deleting its manifest. `clear` then deletes its files.
 
         A final checkpoint or a milestone is set aside and keeps its files, as does any other with `sets_aside`.
         """
-        folder = folder_of(listing)
-        if listing.lasting or sets_aside:
-            self.bucket.write(f"{folder}/{_ASIDE}", listing.text().encode())
-        self.bucket.delete(f"{folder}/{manifest.NAME}")
+        folder = folder_of(manifest)
+        if manifest.lasting or sets_aside:
+            self.bucket.write(f"{folder}/{_ASIDE}", manifest.text().encode())
+        self.bucket.delete(f"{folder}/{manifests.NAME}")
         self._manifests.pop(folder, None)
 
     def clear(self, committed: Collection[Path]) -> None:
         """Deletes what has no manifest. Call it only while no upload is under way."""
         for folder, _ in self._folders():
             names = {} if folder in committed else self.bucket.sizes(str(folder))
-            if folder not in committed and not names.keys() & {manifest.NAME, _ASIDE}:
+            if folder not in committed and not names.keys() & {manifests.NAME, _ASIDE}:
                 for name in filter(_OUR_FILES.fullmatch, names):
                     self.bucket.delete(f"{folder}/{name}")
                 self.bucket.delete_empty_folder(str(folder))
@@ -125,11 +126,11 @@ class Store:
 
     def _manifest(self, folder: Path) -> Manifest:
         if folder not in self._manifests:
-            where = f"{self.bucket.url}/{folder}/{manifest.NAME}"
-            listing = manifest.parse(self.bucket.read(f"{folder}/{manifest.NAME}"), where)
-            if folder_of(listing) != folder:
+            where = f"{self.bucket.url}/{folder}/{manifests.NAME}"
+            manifest = manifests.parse(self.bucket.read(f"{folder}/{manifests.NAME}"), where)
+            if folder_of(manifest) != folder:
                 raise CorruptCheckpointError(f"{where}: it is another checkpoint's")
-            self._manifests[folder] = listing
+            self._manifests[folder] = manifest
         return self._manifests[folder]
 
 

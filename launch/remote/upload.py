@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from keepstep.checkpoint import manifest, shared
+from keepstep.checkpoint import manifest as manifests
+from keepstep.checkpoint import shared
 from keepstep.checkpoint.copies import PathCopy
 from keepstep.checkpoint.manifest import File, Manifest
 from keepstep.checkpoint.reader import Reader
@@ -33,14 +34,14 @@ def due(local: History, remote: History, every: Every, seconds_since: float, wan
     """The shared checkpoints to upload, newest first. `seconds_since` counts from the last upload's start. Pure."""
     if not local:
         return []
-    newest, uploaded = local[-1][1], {folder_of(listing) for _, listing in remote}
+    newest, uploaded = local[-1][1], {folder_of(manifest) for _, manifest in remote}
     if every.steps:
         wants_newest |= newest.step // every.steps > (remote[-1][1].step if remote else 0) // every.steps
     elif every.seconds:
         wants_newest |= seconds_since >= every.seconds
     wanted = {newest.best.get("step"), newest.step if wants_newest or every.auto else None}
-    chosen = [(path, listing) for path, listing in local if listing.lasting or listing.step in wanted]
-    return [(path, listing) for path, listing in reversed(chosen) if folder_of(listing) not in uploaded]
+    chosen = [(path, manifest) for path, manifest in local if manifest.lasting or manifest.step in wanted]
+    return [(path, manifest) for path, manifest in reversed(chosen) if folder_of(manifest) not in uploaded]
 
 
 def send_file(bucket: Bucket, file: File, source: Path, name: str, on_progress: Callable[[], object]) -> None:
@@ -94,27 +95,27 @@ class Uploader:
             raise TakenOver(f"{self.store.bucket.url} has been taken over by the run in {found.folder}")
         self.require_up_to_date()
 
-    def upload(self, path: Path, listing: Manifest, send: Callable[[list[File]], None]) -> bool:
+    def upload(self, path: Path, manifest: Manifest, send: Callable[[list[File]], None]) -> bool:
         """Uploads and commits one checkpoint. `send` uploads the files that the bucket does not have yet.
 
         Raises CorruptCheckpointError if the source is damaged. Returns False if the step was saved again meanwhile. The
         new checkpoint is then due.
         """
         try:
-            send(self.store.lacking(listing))
+            send(self.store.lacking(manifest))
         except CorruptCheckpointError:
-            if manifest.read(path) == listing:
+            if manifests.read(path) == manifest:
                 raise
-        if manifest.read(path) != listing:
+        if manifests.read(path) != manifest:
             return False
-        if self.store.lacking(listing):
+        if self.store.lacking(manifest):
             raise OSError(f"the leader does not find the files that the nodes uploaded to {self.store.bucket.url}")
-        records.upload(self._run, self.store.bucket, folder_of(listing))
+        records.upload(self._run, self.store.bucket, folder_of(manifest))
         self.require_ownership()
-        self.store.commit(listing)
-        is_kept = any(each == listing for _, each in checkpoints.kept(self._run, self._config))
-        if is_kept and all(each != listing for _, each in self.remote()):  # it would be pruned, and due again
-            raise TakenOver(f"{self.store.bucket.url} has checkpoints of this run that supersede step {listing.step}")
+        self.store.commit(manifest)
+        is_kept = any(each == manifest for _, each in checkpoints.kept(self._run, self._config))
+        if is_kept and all(each != manifest for _, each in self.remote()):  # it would be pruned, and due again
+            raise TakenOver(f"{self.store.bucket.url} has checkpoints of this run that supersede step {manifest.step}")
         return True
 
     def prune(self) -> None:
@@ -152,14 +153,14 @@ def catch_up(run: RunFolder, config: LaunchConfig) -> None:
     uploader = Uploader(run, config)
     bucket = uploader.store.bucket
 
-    def send(path: Path, listing: Manifest, lacking: list[File]) -> None:
+    def send(path: Path, manifest: Manifest, lacking: list[File]) -> None:
         for file in lacking:
-            send_file(bucket, file, path / file.name, f"{folder_of(listing)}/{file.name}", lambda: None)
+            send_file(bucket, file, path / file.name, f"{folder_of(manifest)}/{file.name}", lambda: None)
 
     run.make()
     owner.write(bucket, run)
     if missing := uploader.due(Every(), 0, wants_newest=True):
-        for path, listing in missing:
-            print(f"Uploading step {listing.step} ({show_size(listing.bytes)}) to {bucket.url} ...", file=sys.stderr)
-            uploader.upload(path, listing, partial(send, path, listing))
+        for path, manifest in missing:
+            print(f"Uploading step {manifest.step} ({show_size(manifest.bytes)}) to {bucket.url} ...", file=sys.stderr)
+            uploader.upload(path, manifest, partial(send, path, manifest))
         uploader.prune()

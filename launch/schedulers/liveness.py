@@ -25,7 +25,7 @@ def live(run: RunFolder) -> bool:
 
 def is_live(run: RunFolder, job: Job) -> bool:
     """Asks the scheduler, or else looks for the launching process, or else for a recent heartbeat in state.json."""
-    is_copied_folder = job.folder != str(run.path) and job.inode != storage.briefly(run.path.stat).st_ino
+    is_copied_folder = job.folder != str(run.path) and job.inode != storage.retry_briefly(run.path.stat).st_ino
     if is_copied_folder:
         return False
     if job_state := schedulers.get(job.kind).state(job):
@@ -62,10 +62,10 @@ def refuse_if_live(run: RunFolder) -> Job | None:
     return job
 
 
-def claim(run: RunFolder, **about: str | None) -> Job:
-    """Records the next job, or raises UserError if one is live. `about` sets more fields of `Job`."""
+def claim(run: RunFolder, **fields: str | None) -> Job:
+    """Records the next job, or raises UserError if one is live. `fields` sets more fields of `Job`."""
     last = refuse_if_live(run)
-    return jobs.create(run, last.number + 1 if last else 1, **about)
+    return jobs.create(run, last.number + 1 if last else 1, **fields)
 
 
 class Sighting(NamedTuple):

@@ -90,7 +90,7 @@ def _retry_storage(folder: RunFolder, display: Console, what: str, operation: Ca
     told = False
     while True:
         try:
-            return storage.briefly(partial(folder.while_mounted, operation))
+            return storage.retry_briefly(partial(folder.while_mounted, operation))
         except OSError as error:
             if interrupted > 1:
                 raise

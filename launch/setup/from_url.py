@@ -35,7 +35,7 @@ def for_export(url: str, beside: Path, step: int | None, best: bool, count: int)
         for entry in remote.stored:
             if entry.problem and wanted[0].step < entry.step < last.step:
                 raise CorruptCheckpointError(entry.problem)
-        yield [remote.fetch(run, listing) for listing in wanted][-1]
+        yield [remote.fetch(run, manifest) for manifest in wanted][-1]
 
 
 def parent_folder(url: str, cache: Path) -> Path:
@@ -50,9 +50,9 @@ def fetch_parent(url: str, run: RunFolder) -> None:
     if storage.exists(run.marker) and RunFolder(run.path).id != remote.store.run:
         shared.remove(run.path)
     config = remote.fetch_records(run)
-    listing = remote.pick(remote.history(run, config), None)
-    remote.fetch(run, listing)
+    manifest = remote.pick(remote.history(run, config), None)
+    remote.fetch(run, manifest)
     for entry in shared.scan(run.checkpoints, run.id):
-        if entry.step > listing.step:
+        if entry.step > manifest.step:
             shared.remove(entry.path)
     configs.write(run, config)

@@ -45,8 +45,8 @@ def launcher_rules(config: LaunchConfig) -> Iterator[Rule]:
     yield Rule("launcher", ("cpus_per_node", "mem"), "launcher=slurm or launcher=kubernetes", submits or has_pods)
     yield Rule("launcher", ("image", "namespace", "queue", "pod"), "launcher=kubernetes", has_pods)
     # Under launcher=manual these still describe the user's own job.
-    about_job = ("interface", "partition", "constraint", "time", "lead_time", "python")
-    yield Rule("launcher", about_job, "launcher=slurm or launcher=manual", cluster)
+    of_job = ("interface", "partition", "constraint", "time", "lead_time", "python")
+    yield Rule("launcher", of_job, "launcher=slurm or launcher=manual", cluster)
     yield Rule("launcher", ("partition", "constraint", "time"), "launcher=slurm or launcher=manual", not has_pods)
     needs = "launcher=slurm or launcher=manual (launcher.procs_per_node limits a local run)"
     on_those_gpus = config.train.device != "cpu" and launcher.gpus == config.resolved.procs_per_node

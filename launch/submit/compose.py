@@ -67,11 +67,11 @@ def members(args: list[str], sweeps_unasked: bool = True) -> list[tuple[Config, 
 
     @hydra.main(config_path=str(_CONF), config_name="config", version_base="1.3")
     def collect(config: DictConfig) -> None:
-        about, name = HydraConfig.get(), None
-        if about.mode == RunMode.MULTIRUN:
-            varied = [_without_credentials(o) for o in about.overrides.task if o.partition("=")[0] in swept]
+        hydra_config, name = HydraConfig.get(), None
+        if hydra_config.mode == RunMode.MULTIRUN:
+            varied = [_without_credentials(o) for o in hydra_config.overrides.task if o.partition("=")[0] in swept]
             name = re.sub(r"[^\w.,=+-]", "_", ",".join(varied).replace("++", ""))[-160:].lstrip(".") or "run"
-        runs.append((_plain(config), name, [*folder, *about.overrides.task]))
+        runs.append((_plain(config), name, [*folder, *hydra_config.overrides.task]))
 
     finder = argparse.ArgumentParser("keepstep", add_help=False, allow_abbrev=False)
     finder.add_argument("--config-dir", "-cd")

@@ -62,7 +62,7 @@ def test_without_a_spare_the_run_waits_for_a_pod_that_is_not_on_a_blamed_node(ne
     run.await_event("new_job")
     run.wait(lambda: f"{free[0]} is out of this run" in cluster.logs())
     about = run.wait(lambda: "nodes are available" in ((about := run.status())["cause"] or "") and about)
-    assert about["waiting_since"] >= run.rows()[0]["time"] and "waiting     since" in format.status(about)
+    assert about["waiting_since"] >= run.rows()[0]["time"] and "waiting     since" in format.summary(about)
     assert about["state"] == "queued"
     cluster.kubectl("uncordon", free[1])
     run.advance(12)

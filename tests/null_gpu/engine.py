@@ -85,7 +85,7 @@ def _steps(config, rank, packed, variables):
 
     def step():
         loss = engine.backward(batch)
-        world.add_up(loss, engine.update(1e-3), [0.0])
+        world.sum_over_ranks(loss, engine.update(1e-3), [0.0])
         engine.meters.stopwatch.lap()
 
     compiler, began = torch._dynamo.utils.counters, time.perf_counter()

@@ -46,7 +46,7 @@ def _measure(world, config, compiled):
         with metrics.measuring(batch):
             engine.backward(batch)
         engine.discard()
-        rows.append(metrics.report(batch, world.add_up(metrics.own_losses)))
+        rows.append(metrics.report(batch, world.sum_over_ranks(metrics.own_losses)))
         generation.report(config, engine, worker, 1)
     return rows, events
 

@@ -301,8 +301,8 @@ class Config(LaunchConfig):
         return [first, *([known[path] for path in paths] for paths in self.data.stage_paths[1:])]
 
     def shareable(self) -> dict[str, Any]:
-        """The config with its secrets hidden (`for_colleagues`), without the model keys that this run does not use."""
-        plain = self.for_colleagues()
+        """The config with its secrets hidden (`redacted`), without the model keys that this run does not use."""
+        plain = self.redacted()
         if self.model.is_external:
             plain["model"] = {key: plain["model"][key] for key in EXTERNAL_KEYS}
         return plain

@@ -60,7 +60,7 @@ def decoder(name: str, saved: Path) -> Callable[[Sequence[int]], str]:
         return lambda ids: b"".join(map(_byte_of, ids)).decode(errors="replace")
     import tokenizers
 
-    loaded = tokenizers.Tokenizer.from_str(storage.briefly((saved / "tokenizer.json").read_bytes).decode())
+    loaded = tokenizers.Tokenizer.from_str(storage.retry_briefly((saved / "tokenizer.json").read_bytes).decode())
     return partial(loaded.decode, skip_special_tokens=False)
 
 

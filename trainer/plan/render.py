@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from keepstep.launch.monitoring import format
-from keepstep.launch.monitoring.format import known
+from keepstep.launch.monitoring.format import maybe
 from keepstep.run.files import JsonDict
 from keepstep.utils.units import show_seconds, show_size
 
@@ -47,11 +47,11 @@ def one(plan: JsonDict) -> str:
         f"so at least {storage['shared_bytes_per_s']}/s. "
         f"Each node's disk holds {storage['local_disk_per_node']}, and takes "
         f"{storage['local_writes_per_day_per_node']} a day.",
-        "cost": f"Energy {known('{:,.3g} MWh', cost['megawatt_hours'])}. Owned, at {assumed['utilisation']:.0%} use: "
-        f"{known('{:,.0f}', cost['owned'])}. Rented: {known('{:,.0f}', cost['rented'])}. {_break_even(cost)}",
+        "cost": f"Energy {maybe('{:,.3g} MWh', cost['megawatt_hours'])}. Owned, at {assumed['utilisation']:.0%} use: "
+        f"{maybe('{:,.0f}', cost['owned'])}. Rented: {maybe('{:,.0f}', cost['rented'])}. {_break_even(cost)}",
         "plan's own": " ".join(f"{key}={value}" for key, value in plan["assumed"].items()),
         "plan.*": " ".join(f"{key}={value:g}" for key, value in assumed.items() if isinstance(value, int | float)),
-        "hardware.*": " ".join(f"{key}={known('{:g}', value)}{marks.get(key, '')}" for key, value in figures.items()),
+        "hardware.*": " ".join(f"{key}={maybe('{:g}', value)}{marks.get(key, '')}" for key, value in figures.items()),
         "source": hardware["source"],
     }
     blocks = [_wrapped("", text) for text in plan["problems"] + plan["warnings"]]
@@ -80,7 +80,7 @@ def several(plans: Sequence[JsonDict]) -> str:
         if "cost" in p:
             if unsure := sorted(set(p["hardware"]["unsure"].values())):
                 notes.append(f"{p['name']}: some of its figures are {' or '.join(unsure)}.")
-            money = (known("{:,.0f}", p["cost"][key]) for key in ("megawatt_hours", "owned", "rented"))
+            money = (maybe("{:,.0f}", p["cost"][key]) for key in ("megawatt_hours", "owned", "rented"))
             about = p["name"], "yes" if p["fits"] else "no", f"{p['gpus']:,}", _layout(p), f"{p['memory_gib']:.1f}"
             speed = f"{p['tokens_per_s_per_gpu']:,.0f}", f"{p['mfu']:.0%}", f"{p['goodput']:.1%}", _days(p)
             rows.append((*about, *speed, *money))  # type: ignore[arg-type]

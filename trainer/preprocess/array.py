@@ -62,7 +62,7 @@ def _wait(job: Preparation, array: TaskArray, array_id: str, tick: Callable[[], 
             left.pop()
         if storage.exists(job.folder / _ERROR_FILE):
             array.cancel(array_id)
-            raise UserError(storage.briefly((job.folder / _ERROR_FILE).read_text))
+            raise UserError(storage.retry_briefly((job.folder / _ERROR_FILE).read_text))
         if not left or has_ended:
             return not left
         time.sleep(1)

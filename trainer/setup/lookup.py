@@ -45,7 +45,7 @@ def sequences(run: RunFolder, step: int, skipped: bool) -> list[Sequence]:
 def _skips(run: RunFolder, config: Config) -> set[int]:
     """The first sample of each batch that the run skips."""
     last, rewind = next(claims.newest_first(run), claims.Claim()), config.resolved.rewind
-    return {s for s in last.known.skipped if not (rewind and last.number <= rewind.attempt and s >= rewind.samples)}
+    return {s for s in last.recovery.skipped if not (rewind and last.number <= rewind.attempt and s >= rewind.samples)}
 
 
 def _batch(run: RunFolder, config: Config, step: int, skips: set[int]) -> tuple[Phase, range]:

@@ -34,11 +34,11 @@ def carry_out(context: Context, failure: Failure, plan: Plan) -> None:
         record.update(trusted=failure.tainted[1])
     _note_departures(context, failure)
     if plan.action != "give_up":
-        about = {"step": failure.step, "failure": failure.kind, "nodes": failure.nodes, "cause": failure.cause}
+        details = {"step": failure.step, "failure": failure.kind, "nodes": failure.nodes, "cause": failure.cause}
         record.event(
             "restart",
             f"{failure.cause}. {plan.text}{look}".rstrip(),
-            **about,
+            **details,
             traceback=failure.traceback,
             unnoticed=failure.unnoticed,
         )

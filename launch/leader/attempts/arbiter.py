@@ -31,8 +31,8 @@ class Arbiter:
         spare_can_decide = report.what == "gradients" and len(involved) == 2 and bool(spares) and not is_retrial
         if not spare_can_decide:
             failure = _undecided(report, finding)
-            about = {"step": report.step, "nodes": involved[:8], "trusted_step": report.trusted_step}
-            context.record.event("mismatch", f"{failure.cause}.", **about)
+            details = {"step": report.step, "nodes": involved[:8], "trusted_step": report.trusted_step}
+            context.record.event("mismatch", f"{failure.cause}.", **details)
             return failure
         dispute = Dispute(report.step, context.ranks, finding.disputed)
         self.after_save = Failure("disputed", report.step - 1, _cause(report, finding), (involved[0],), dispute=dispute)

@@ -107,7 +107,7 @@ class Attempt:
         context, recovery, state = self._context, self._context.recovery, self._record.state
         self._resume = resume = ResumePoint(context)
         self._step, replicated = resume.step, resume.replicated
-        self._ranks.has_steps |= resume.listing is not None
+        self._ranks.has_steps |= resume.manifest is not None
         log.info("Starting %d ranks on %s, after step %d.", context.ranks, ", ".join(self._active), self.step)
         dispute = recovery.dispute
         start = messages.StartTraining(
@@ -116,7 +116,7 @@ class Attempt:
             first_rank=0,
             run_id=context.run.id,
             nodes=len(self._active),
-            resuming=resume.listing is not None,
+            resuming=resume.manifest is not None,
             newest_slot=resume.slot,
             last_saves=resume.last_saves(),
             copy_seconds=state["copy_seconds"],
@@ -144,7 +144,7 @@ class Attempt:
             # Update the roster before reading a message. A change needs a claim, which can be slow, and the watchdog
             # must see the messages that arrive meanwhile.
             if not (self._is_stopping or doubtful or self._alarms.is_deposed):
-                self._roster.tend(self.step, self._needs_gpus or self.device == "cuda")
+                self._roster.update(self.step, self._needs_gpus or self.device == "cuda")
                 if self._roster.can_grow:
                     self._stop_if_alarmed()
             message = self._next_message(min(grace_ends, self._watchdog.deadline))

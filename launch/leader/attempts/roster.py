@@ -49,7 +49,7 @@ class Roster:
             self._lost.append(node)
             self._last_lost_at = clock.now()
 
-    def tend(self, step: int, needs_gpus: bool) -> None:
+    def update(self, step: int, needs_gpus: bool) -> None:
         """Makes the changes that are due. Call it often."""
         if self._lost:
             if clock.since(self._last_lost_at) >= _SETTLE * self._context.config.node_timeout:

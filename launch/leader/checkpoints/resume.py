@@ -22,21 +22,21 @@ _GLANCE_SECONDS = 1  # how long to wait for shared storage if it only has anothe
 
 
 class ResumePoint:
-    listing: Manifest | None  # the manifest of the chosen step; None if there is nothing to resume from
+    manifest: Manifest | None  # the manifest of the chosen step; None if there is nothing to resume from
 
     def __init__(self, context: Context) -> None:
         self._context, nodes, corrupt = context, context.nodes, context.corrupt
         self._peers = {name: member.replicas for name, member in nodes.members.items()}
-        replies = nodes.ask(dict.fromkeys(context.recovery.roster, messages.ListHoldings()))
-        holdings = {node: list(filter(self._counts, reply.unpacked())) for node, reply in replies.items()}
-        self.catalog = Catalog(holdings, [], context.claim)
-        self.listing = self.catalog.newest(corrupt.keys())
+        replies = nodes.ask(dict.fromkeys(context.recovery.roster, messages.ListHeldFiles()))
+        held_files = {node: list(filter(self._counts, reply.unpacked())) for node, reply in replies.items()}
+        self.catalog = Catalog(held_files, [], context.claim)
+        self.manifest = self.catalog.newest(corrupt.keys())
         had = context.record.state["checkpoints"].get("shared")
         last = context.recovery.failures[-1:]
         # A bad optimizer update shows only in the next step's loss, so go back far enough to repeat that update too.
         goes_back = bool(last and last[0].kind == "anomaly" and not last[0].recurred)
         # The shared tier's valid checkpoints, oldest first. None until that tier has been read.
-        self._line: list[tuple[Path, Manifest]] | None = None
+        self._history: list[tuple[Path, Manifest]] | None = None
         self._tainted: list[tuple[Path, Manifest]] = []
         self._lacks_shared_copy = had == self.step
         if goes_back or self._goes_back_for_taint or not self._is_newest_in_memory(had or 0):
@@ -46,11 +46,11 @@ class ResumePoint:
         for entry in stored:
             if entry.problem and entry.step >= self.step and (0, entry.step) not in corrupt:
                 self._give_up_on((0, entry.step), entry.problem)
-        if not self.listing and (corrupt or had):
+        if not self.manifest and (corrupt or had):
             self._refuse_to_start_again(had)
         self._newest = self.step
         if goes_back and self._has_present_settings():
-            self.listing = self.catalog.newest(corrupt.keys(), before=last[0].step) or self.listing
+            self.manifest = self.catalog.newest(corrupt.keys(), before=last[0].step) or self.manifest
         self._on_disk = self.catalog.best_on_disk(corrupt.keys())
         self._loaded: list[messages.StateLoaded] = []
         on_disk = self._on_disk and self._on_disk[1]
@@ -63,18 +63,18 @@ class ResumePoint:
 
         If not, going further back would repeat steps under other settings, and change their result.
         """
-        return bool(self.listing and self.listing.settings == self._context.config.workload.checkpoint_settings())
+        return bool(self.manifest and self.manifest.settings == self._context.config.workload.checkpoint_settings())
 
-    def _counts(self, holding: JsonDict) -> bool:
-        attempt, rewind = holding["part"]["attempt"], self._context.config.resolved.rewind
+    def _counts(self, held_file: JsonDict) -> bool:
+        attempt, rewind = held_file["part"]["attempt"], self._context.config.resolved.rewind
         is_rewound = rewind is not None and attempt <= rewind.attempt
-        return not (is_rewound or self._context.recovery.is_tainted(attempt, holding["part"]["step"]))
+        return not (is_rewound or self._context.recovery.is_tainted(attempt, held_file["part"]["step"]))
 
     def _is_newest_in_memory(self, last_shared: int) -> bool:
         """Whether the run can go on from memory, with no wait for shared storage."""
-        if not self.listing or self.step < last_shared or self.step in self._context.awaited:
+        if not self.manifest or self.step < last_shared or self.step in self._context.awaited:
             return False
-        return self.catalog.is_in(self.listing.key, "memory", "peer")
+        return self.catalog.is_in(self.manifest.key, "memory", "peer")
 
     def _glance_at_shared(self) -> list[shared.Stored]:
         try:
@@ -100,11 +100,11 @@ class ResumePoint:
         context = self._context
         stored = checkpoints.not_abandoned(stored, context.config)
         found = [(entry.path, entry.manifest) for entry in stored if entry.manifest]
-        self._tainted = [(path, listing) for path, listing in found if context.recovery.is_tainted(*listing.key)]
+        self._tainted = [(path, manifest) for path, manifest in found if context.recovery.is_tainted(*manifest.key)]
         tainted_paths = {path for path, _ in self._tainted}
-        self._line = shared.current([entry for entry in stored if entry.path not in tainted_paths])
-        self.catalog.add_stored(self._line)
-        self.listing = self.catalog.newest(context.corrupt.keys())
+        self._history = shared.current([entry for entry in stored if entry.path not in tainted_paths])
+        self.catalog.add_stored(self._history)
+        self.manifest = self.catalog.newest(context.corrupt.keys())
         self._lacks_shared_copy = self.step in unavailable
         return stored
 
@@ -129,7 +129,7 @@ class ResumePoint:
 
     @property
     def step(self) -> int:
-        return self.listing.step if self.listing else 0
+        return self.manifest.step if self.manifest else 0
 
     @property
     def trusted_step(self) -> int:
@@ -137,7 +137,7 @@ class ResumePoint:
 
         When a finished run is extended, its final checkpoint is trusted, since no earlier one was kept for a rollback.
         """
-        if self.listing and self.listing.final:
+        if self.manifest and self.manifest.final:
             return self.step
         return min(self.step, int(self._context.record.state["trusted"]))
 
@@ -145,23 +145,23 @@ class ResumePoint:
     def _goes_back_for_taint(self) -> bool:
         """Whether this resume is a rollback after silent corruption: nothing has been saved since it was detected."""
         tainted = self._context.recovery.tainted
-        return bool(tainted) and (not self.listing or self.listing.attempt <= tainted[-1][0])
+        return bool(tainted) and (not self.manifest or self.manifest.attempt <= tainted[-1][0])
 
     @property
     def last_shared(self) -> int:
-        if self._line is None:
+        if self._history is None:
             return min(self.step, int(self._context.record.state["checkpoints"].get("shared", 0)))
-        usable = (m.step for _, m in self._line if m.step <= self.step and m.key not in self._context.corrupt)
+        usable = (m.step for _, m in self._history if m.step <= self.step and m.key not in self._context.corrupt)
         return max(usable, default=0)
 
     @property
     def slot(self) -> int | None:
-        return self.catalog.slot(self.listing.key) if self.listing else None
+        return self.catalog.slot(self.manifest.key) if self.manifest else None
 
     @property
     def replicated(self) -> Key | None:
         """The replicated step that the peer tier must keep until it has a newer one."""
-        return self.catalog.best_replicated(self.listing.key, self._context.corrupt.keys()) if self.listing else None
+        return self.catalog.best_replicated(self.manifest.key, self._context.corrupt.keys()) if self.manifest else None
 
     def last_saves(self) -> dict[str, tuple[int, float]]:
         """For each tier: the last step saved there, and the age of that save in seconds."""
@@ -169,21 +169,21 @@ class ResumePoint:
         return {tier: (steps[tier], time.monotonic() - self._context.saved_at[tier]) for tier in TIERS}
 
     def answer(self, asked: messages.NodeNeedsCheckpoint) -> None:
-        assert self.listing
+        assert self.manifest
         answers = []
         for need in asked.needs:
             own = need.rank if need.own_file else None
-            found = self.catalog.source(self.listing.key, asked.node, need.rows, self._peers, own, need.regions)
+            found = self.catalog.source(self.manifest.key, asked.node, need.rows, self._peers, own, need.regions)
             answers.append(messages.CheckpointFiles(need.rank, found["manifest"], found["places"]))
         self._context.nodes.tell(asked.node, messages.Bundle.of(answers))
 
     def mark_corrupt(self, cause: str) -> None:
-        if not self.listing:
+        if not self.manifest:
             raise CorruptCheckpointError(f"The checkpoint of run.init_from is damaged: {cause}")
         if self._lacks_shared_copy:  # the shared tier's copy could not be read yet, and may be good
             self._context.awaited.add(self.step)
         else:
-            self._give_up_on(self.listing.key, cause)
+            self._give_up_on(self.manifest.key, cause)
 
     def loaded(self, message: messages.StateLoaded, device: str) -> None:
         self._loaded.append(message)
@@ -198,16 +198,16 @@ class ResumePoint:
         If a checkpoint cannot be withdrawn, recovery still skips it, but commands such as `export` would use it.
         """
         record = self._context.record
-        for path, listing in self._tainted:
+        for path, manifest in self._tainted:
             try:
-                shared.withdraw(path, listing)
+                shared.withdraw(path, manifest)
             except OSError as error:
                 record.event("warning", f"{path} may hold wrong numbers, and could not be removed: {error}")
-        if self._goes_back_for_taint and not self.listing:
+        if self._goes_back_for_taint and not self.manifest:
             record.update(first_saved=None)
-        earlier = filter(None, [self.listing, *(listing for _, listing in self._tainted)])
+        earlier = filter(None, [self.manifest, *(manifest for _, manifest in self._tainted)])
         settings = self._context.config.workload.checkpoint_settings()
-        if self._goes_back_for_taint and any(listing.settings != settings for listing in earlier):
+        if self._goes_back_for_taint and any(manifest.settings != settings for manifest in earlier):
             text = f"The run's settings were changed after step {self.step}. They now apply from that step on."
             record.event("warning", f"{text} This changes the result.")
         record.update(trusted=self.trusted_step)
@@ -219,20 +219,20 @@ class ResumePoint:
                 "checkpoint_damaged", f"Took another copy of step {step}: {problem}.", step=step, cause=problem
             )
         lost = max(0, record.last_step - step)
-        about = {"attempt": self._context.attempt, "step": step, "ranks": ranks, "device": device, "steps_lost": lost}
+        details = {"attempt": self._context.attempt, "step": step, "ranks": ranks, "device": device, "steps_lost": lost}
         where = f"{ranks} {device.upper()} {'ranks' if ranks > 1 else 'rank'}"
         again = f" Steps to take again: {lost}." if lost else ""
-        if self.listing:
+        if self.manifest:
             far = max((tier for message in self._loaded for tier in message.tiers), key=NEARNESS.index)
             replicas = sorted(message.rank for message in self._loaded if {"peer", "replica"} & set(message.tiers))
             tier = "local" if far == "replica" else far
             note = f" ({len(replicas)} of them from another node's copy)" if replicas else ""
             text = f"Resumed from step {step}, from the {tier} tier, on {where}{note}.{again}"
-            record.event("resume", text, **about, tier=tier, replica_ranks=replicas)
+            record.event("resume", text, **details, tier=tier, replica_ranks=replicas)
         else:
             origin = self._context.config.workload.origin()
             unsaved = " No step had been saved." if lost and not self._goes_back_for_taint else ""
-            record.event("start", f"Started from {origin} on {where}.{unsaved}{again}", **about)
+            record.event("start", f"Started from {origin} on {where}.{unsaved}{again}", **details)
         if (rewind := self._context.config.resolved.rewind) and step < rewind.step:
             text = f"The run was to go on from step {rewind.step}. Its changes now apply from step {step} on."
             record.event("warning", text)

@@ -14,7 +14,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from keepstep import faults
-from keepstep.checkpoint import manifest, shared
+from keepstep.checkpoint import manifest as manifests
+from keepstep.checkpoint import shared
 from keepstep.checkpoint.copies import remote
 from keepstep.checkpoint.manifest import Key, Manifest
 from keepstep.launch.leader.checkpoints.resume import ResumePoint
@@ -76,9 +77,9 @@ class Saves:
         This needs no workers. The nodes' copies are lost when the job ends, so it waits through a storage outage, for
         up to `ALONE_SECONDS`.
         """
-        if resume.listing and resume.step > resume.last_shared:
+        if resume.manifest and resume.step > resume.last_shared:
             began = clock.now()
-            while self._save("shared", resume.catalog.one_copy(resume.listing.key)):
+            while self._save("shared", resume.catalog.one_copy(resume.manifest.key)):
                 if clock.since(began) > ALONE_SECONDS:
                     return
                 time.sleep(_RETRY_SECONDS)
@@ -92,9 +93,9 @@ class Saves:
     def _save(self, tier: str, copies: Copies) -> bool:
         """Copies, commits and reports one save. Returns True if it failed and a retry may succeed."""
         began, error, retryable = time.monotonic(), None, False
-        listing = manifest.merge([manifest.from_plain(part) for _, part, _ in copies])
+        manifest = manifests.merge([manifests.from_plain(part) for _, part, _ in copies])
         try:
-            (self._save_shared if tier == "shared" else self._save_local)(listing, copies)
+            (self._save_shared if tier == "shared" else self._save_local)(manifest, copies)
         except NodeLost:
             if not self._nodes.members.keys() >= set(self._context.recovery.active):
                 return False  # losing an active node ends the attempt anyway
@@ -105,47 +106,47 @@ class Saves:
             error, retryable = storage.reason(failure), True
         if not self._open:
             return False
-        seconds, about = time.monotonic() - began, {"tier": tier, "step": listing.step}
+        seconds, details = time.monotonic() - began, {"tier": tier, "step": manifest.step}
         if tier == "shared":
-            self._record.update(save_error=error and f"saving step {listing.step}: {error}")
+            self._record.update(save_error=error and f"saving step {manifest.step}: {error}")
         if error is None:
             self._reported[tier], self._context.saved_at[tier] = 0, began
-            self._record.update(checkpoints={tier: listing.step}, copy_seconds={tier: seconds})
+            self._record.update(checkpoints={tier: manifest.step}, copy_seconds={tier: seconds})
             if tier == "shared":
                 if self._record.state["first_saved"] is None:
-                    self._record.update(first_saved=listing.step)
-                self._record.update(trusted=listing.trusted_step)
-                text = f"Saved step {listing.step} ({show_size(listing.bytes)}, {seconds:.1f} s in the background)."
-                self._record.event("checkpoint", text, **about, bytes=listing.bytes, seconds=seconds)
+                    self._record.update(first_saved=manifest.step)
+                self._record.update(trusted=manifest.trusted_step)
+                text = f"Saved step {manifest.step} ({show_size(manifest.bytes)}, {seconds:.1f} s in the background)."
+                self._record.event("checkpoint", text, **details, bytes=manifest.bytes, seconds=seconds)
                 self._context.committed.set()
                 prune(self._context, self._milestones)
-                if listing.final or self._record.state["first_saved"] <= listing.trusted_step:
+                if manifest.final or self._record.state["first_saved"] <= manifest.trusted_step:
                     # A branched run no longer needs its copy of the parent's checkpoint.
                     shutil.rmtree(self._run.init, ignore_errors=True)
         else:
             if time.time() - self._reported[tier] > _REMIND_SECONDS:
                 self._reported[tier] = time.time()
-                text = f"Step {listing.step} was not saved to the {tier} tier: {error}. The last good checkpoint "
-                self._record.event("checkpoint_failed", text + "stays, and saving is retried.", **about, cause=error)
-            self._discard(tier, listing.key)
-        self._nodes.tell_all(messages.SaveResult(tier, listing.key, error is None, seconds))
+                text = f"Step {manifest.step} was not saved to the {tier} tier: {error}. The last good checkpoint "
+                self._record.event("checkpoint_failed", text + "stays, and saving is retried.", **details, cause=error)
+            self._discard(tier, manifest.key)
+        self._nodes.tell_all(messages.SaveResult(tier, manifest.key, error is None, seconds))
         return retryable
 
-    def _save_shared(self, listing: Manifest, copies: Copies) -> None:
+    def _save_shared(self, manifest: Manifest, copies: Copies) -> None:
         root, attempt = self._run.checkpoints, self._context.claim
-        shared.make_folder(shared.staging(root, (attempt, listing.step)))
+        shared.make_folder(shared.staging(root, (attempt, manifest.step)))
         self._copy_to_shared(copies)
         self._record.make_durable()
         # Unreadable checkpoints are ignored here. At worst, one checkpoint too many is kept as a milestone.
         stored, _ = shared.survey(root, self._run.id, self._milestones)
-        line = [earlier for _, earlier in shared.current(stored)]
-        milestone = shared.is_milestone(listing.step, line, self._retention.keep_every)
-        staged = shared.staging(root, (attempt, listing.step))
+        history = [earlier for _, earlier in shared.current(stored)]
+        milestone = shared.is_milestone(manifest.step, history, self._retention.keep_every)
+        staged = shared.staging(root, (attempt, manifest.step))
         if self._context.config.checkpoint.on_commit and not shared.holds(staged):
             shared.hold(staged)
         self._milestones.pop(staged.name, None)  # the commit replaces it
-        faults.point("commit", step=listing.step)
-        shared.commit(root, replace(listing, milestone=milestone), attempt)
+        faults.point("commit", step=manifest.step)
+        shared.commit(root, replace(manifest, milestone=milestone), attempt)
 
     def _copy_to_shared(self, copies: Copies) -> None:
         """Has each node write its files. If only a few nodes cannot, the holders of their replicas write for them."""
@@ -172,12 +173,12 @@ class Saves:
         holders = self._nodes.holders(self._roster()) if stuck else {}
         return all(node in holders and holders[node] not in stuck for node in stuck)
 
-    def _save_local(self, listing: Manifest, copies: Copies) -> None:
+    def _save_local(self, manifest: Manifest, copies: Copies) -> None:
         self._copy("local", copies)
         if self._nodes.holders(self._roster()):
             self._copy("local", self._by_holders([(node, part, {"tier": "local"}) for node, part, _ in copies]))
         if self._open:
-            self._nodes.tell_all(messages.PruneLocal((0, 0), listing.key, keep=listing.key))
+            self._nodes.tell_all(messages.PruneLocal((0, 0), manifest.key, keep=manifest.key))
 
     def _by_holders(self, copies: Copies) -> Copies:
         """Reassigns each copy to the holder of its node's replicas, which fetches the file from that node."""
@@ -210,10 +211,10 @@ class Saves:
                 shared.remove(shared.staging(self._run.checkpoints, (self._context.claim, key[1])))
 
 
-def prune(context: Context, known: dict[str, shared.Stored] | None = None) -> None:
+def prune(context: Context, milestones: dict[str, shared.Stored] | None = None) -> None:
     run = context.run
     try:
         keep, damaged = context.config.checkpoint.shared.keep, context.corrupt.keys()
-        shared.prune(run.checkpoints, run.id, keep, damaged, context.uploading, context.config.abandons, known)
+        shared.prune(run.checkpoints, run.id, keep, damaged, context.uploading, context.config.abandons, milestones)
     except OSError as error:
         context.record.event("warning", f"Old checkpoints could not be pruned: {error}")

@@ -119,45 +119,45 @@ class Uploads:
         uploader.require_ownership()
         is_ending = self._ending.is_set()
         due = uploader.due(self._every, clock.since(self._began_at), wants_newest=is_ending)
-        steps = [listing.step for _, listing in due]
+        steps = [manifest.step for _, manifest in due]
         self._backlog = steps if is_ending and self._record.state["checkpoints"].get("shared") not in steps else []
-        for path, listing in due:
-            if folder_of(listing) not in self._damaged:
-                self._upload(uploader, path, listing)
+        for path, manifest in due:
+            if folder_of(manifest) not in self._damaged:
+                self._upload(uploader, path, manifest)
                 break
         if not self._closed.is_set():
             uploader.prune()
-            self._record.update(uploaded=max((listing.step for _, listing in uploader.remote()), default=None))
-        return any(folder_of(listing) not in self._damaged for _, listing in due)
+            self._record.update(uploaded=max((manifest.step for _, manifest in uploader.remote()), default=None))
+        return any(folder_of(manifest) not in self._damaged for _, manifest in due)
 
-    def _upload(self, uploader: Uploader, path: Path, listing: Manifest) -> None:
+    def _upload(self, uploader: Uploader, path: Path, manifest: Manifest) -> None:
         began = clock.now()
         self._context.uploading.add(path)
         try:
-            if not uploader.upload(path, listing, partial(self._send, path, listing)):
+            if not uploader.upload(path, manifest, partial(self._send, path, manifest)):
                 return
         except CorruptCheckpointError as error:
-            self._damaged.add(folder_of(listing))
+            self._damaged.add(folder_of(manifest))
             if storage.exists(path):  # otherwise the checkpoint was only pruned meanwhile
-                text = f"Step {listing.step} is not uploaded: {error}."
-                self._record.event("checkpoint_damaged", text, step=listing.step, cause=str(error))
+                text = f"Step {manifest.step} is not uploaded: {error}."
+                self._record.event("checkpoint_damaged", text, step=manifest.step, cause=str(error))
             return
         finally:
             self._context.uploading.discard(path)
         self._began_at, seconds = began, clock.since(began)
         self._record.update(copy_seconds={"remote": seconds})
-        text = f"Uploaded step {listing.step} ({units.show_size(listing.bytes)}, {seconds:.1f} s in the background)."
-        about = {"step": listing.step, "url": f"{self._url}/{folder_of(listing)}", "bytes": listing.bytes}
-        self._record.event("checkpoint_uploaded", text, **about, seconds=seconds)
+        text = f"Uploaded step {manifest.step} ({units.show_size(manifest.bytes)}, {seconds:.1f} s in the background)."
+        details = {"step": manifest.step, "url": f"{self._url}/{folder_of(manifest)}", "bytes": manifest.bytes}
+        self._record.event("checkpoint_uploaded", text, **details, seconds=seconds)
 
-    def _send(self, path: Path, listing: Manifest, files: list[File]) -> None:
-        node_of = self._assignment(listing.ranks)
+    def _send(self, path: Path, manifest: Manifest, files: list[File]) -> None:
+        node_of = self._assignment(manifest.ranks)
         orders: dict[str, messages.CopyFiles] = defaultdict(
             lambda: messages.CopyFiles("remote", self._context.claim, [])
         )
         for file in files:
-            part, place = replace(listing, files=(file,), loop={}).plain(), {"path": str(path / file.name)}
-            item = {"part": part, "place": place, "url": self._url, "name": f"{folder_of(listing)}/{file.name}"}
+            part, place = replace(manifest, files=(file,), loop={}).plain(), {"path": str(path / file.name)}
+            item = {"part": part, "place": place, "url": self._url, "name": f"{folder_of(manifest)}/{file.name}"}
             orders[node_of(file.rank)].files.append(item)
         for node, result in self._context.nodes.ask(orders, seconds=None).items():  # the copier has its own deadline
             if result.error:

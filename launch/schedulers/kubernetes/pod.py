@@ -107,7 +107,7 @@ class Pod:
         live = self._live_claim()
         # Start no agent if the job has ended, or if the leader has not yet noticed that this node's previous agent is
         # gone.
-        if (live and self._node in live.known.roster) or self._end():
+        if (live and self._node in live.recovery.roster) or self._end():
             return None
         round_, term = (live.round, live.term) if live else (self._next_round(), 1)
         arguments = "--job", str(self._job), "--job-id", round_, "--term", str(term)

@@ -53,7 +53,7 @@ class SlurmAllocation(Allocation):
         return signal_name != "SIGINT"
 
     def status(self, tries: int = 1) -> JobStatus | None:
-        return self._job.standing(tries)
+        return self._job.status(tries)
 
     def hand_on(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
         text = resubmit.hand_on(run, config, job, self._job, avoid)
@@ -66,7 +66,7 @@ class SlurmAllocation(Allocation):
         return SpareJobs(run, config, job, self.deadline, record)
 
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
-        return resubmit.take_up(run, submitted_as)
+        return resubmit.own_record_number(run, submitted_as)
 
     def after_agents(self, run: RunFolder, job: int, code: int) -> int:
         return resubmit.after_srun(run, job, code)

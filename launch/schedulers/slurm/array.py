@@ -39,4 +39,4 @@ class JobArray:
     def _clusters(self) -> dict[str, str]:
         """The cluster of each submitted array, by its id."""
         paths = [self.home.path / name for name in storage.names(self.home.path) if name.endswith(".id")]
-        return {path.stem: storage.briefly(path.read_text) for path in paths}
+        return {path.stem: storage.retry_briefly(path.read_text) for path in paths}

@@ -128,7 +128,7 @@ def _run_through(folder: Path, command: Sequence[str], text: str, seconds: float
                 ask.unlink(missing_ok=True)
                 raise TimeoutError(f"no answer in {seconds:.0f} s")
             time.sleep(0.1)
-        code, output, error, _ = storage.briefly(answer.read_text).split("\0")
+        code, output, error, _ = storage.retry_briefly(answer.read_text).split("\0")
         with suppress(OSError):  # the script removes the whole folder at the end
             answer.unlink()
         return Result(int(code), output, error.strip())

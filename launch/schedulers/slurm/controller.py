@@ -37,7 +37,7 @@ class OwnJob:
     nodelist: str
     end: float = math.inf  # the time limit as it stood when the job began, in Unix time
 
-    def standing(self, tries: int = 1) -> JobStatus | None:
+    def status(self, tries: int = 1) -> JobStatus | None:
         """The job's status, or None if SLURM does not answer.
 
         If SLURM's commands are not available, the status has only the time limit.
@@ -49,7 +49,7 @@ class OwnJob:
             if not (tries := tries - 1):
                 return None
             time.sleep(pause := next_pause(pause))
-        return parse_standing(answer, self.restarts)
+        return parse_status(answer, self.restarts)
 
     def node_names(self) -> list[str]:
         return host_names(self.nodelist)
@@ -80,7 +80,7 @@ class OwnJob:
         return call("squeue", "--noheader", "--states=all", f"--jobs={self.id}", fields)
 
 
-def parse_standing(answer: str, restarts_at_start: int) -> JobStatus:
+def parse_status(answer: str, restarts_at_start: int) -> JobStatus:
     """Parses squeue's answer for `_STATUS_FIELDS`."""
     state, restarts, preempt_time, end, exit_code, reason = answer.split()[:6]
     requeued, preempted = int(restarts) > restarts_at_start, preempt_time.isdigit()

@@ -78,7 +78,7 @@ def hand_on(run: RunFolder, config: LaunchConfig, job: int, own: controller.OwnJ
     raise UserError(f"The next job could not be started: {' '.join(problems)} `keepstep resume` continues the run.")
 
 
-def take_up(run: RunFolder, job: int) -> int:
+def own_record_number(run: RunFolder, job: int) -> int:
     """Returns the number of this job's record, given the number `job` in its batch script.
 
     The two differ if this job was requeued after creating its successor's record. It also stores SLURM's id in the
@@ -115,7 +115,7 @@ def rescue(run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
     try:
         config = _config_if_abandoned(run, job, own)
     except TimeoutError as error:
-        status = own.standing()
+        status = own.status()
         requeued = status is not None and not (status.cancelled or status.requeued) and own.requeue(())
         client.warn(f"{cause}, and the run folder cannot be read: {storage.reason(error)}.")
         log.info("Job %s was %s. Its status in SLURM: %s.", own.id, "requeued" if requeued else "left alone", status)
@@ -158,7 +158,7 @@ def _config_if_abandoned(run: RunFolder, job: int, own: controller.OwnJob) -> La
         return files.read_json(run.state) != state or jobs.numbers(run)[-1] != job
 
     pause = config.node_timeout
-    while not (status := own.standing()) and client.available() and not retry(is_taken):
+    while not (status := own.status()) and client.available() and not retry(is_taken):
         time.sleep(pause)
         pause = next_pause(pause)
     if not status or retry(is_taken):
@@ -241,7 +241,7 @@ def _relay_is_unavailable(retry: "_StorageRetry") -> bool:
 
 def _cancelled_or_requeued(run: RunFolder, job: int, own: controller.OwnJob) -> str | None:
     """The outcome if someone else has cancelled or requeued the job, and otherwise None."""
-    status = own.standing()
+    status = own.status()
     if not status or not (status.cancelled or status.requeued):
         return None
     log.info("Leaving job %s alone: it is already %s.", own.id, "cancelled" if status.cancelled else "requeued")
@@ -273,7 +273,7 @@ def _nodes_to_exclude(run: RunFolder, config: LaunchConfig, own: controller.OwnJ
 def _try_to(what: str, write: Callable[[], object]) -> None:
     """Attempts a write that the run can do without, and warns if it fails."""
     try:
-        storage.within(_LEAST_WAIT_SECONDS, lambda: storage.briefly(write))
+        storage.within(_LEAST_WAIT_SECONDS, lambda: storage.retry_briefly(write))
     except OSError as error:
         client.warn(f"Could not {what}: {storage.reason(error)}.")
 
@@ -282,7 +282,7 @@ class _StorageRetry:
     """Retries a storage operation until shortly before the job's end, and then raises TimeoutError."""
 
     def __init__(self, run: RunFolder, own: controller.OwnJob) -> None:
-        self._run, status = run, own.standing()
+        self._run, status = run, own.status()
         end = status.end if status else own.end
         self._deadline = end - _REQUEUE_SECONDS if math.isfinite(end) else time.time() + _DEFAULT_WAIT_SECONDS
 

@@ -96,7 +96,7 @@ def submit(run: RunFolder, config: LaunchConfig, job: jobs.Job, avoid: Sequence[
     for warning in receipt.warnings:
         client.warn(warning)
     try:
-        storage.briefly(lambda: record(run, job, submission, receipt))
+        storage.retry_briefly(lambda: record(run, job, submission, receipt))
     except OSError as error:
         problem = storage.reason(error)
         client.warn(f"Job {receipt.id} could not be recorded ({problem}). It shows as failed until it starts.")

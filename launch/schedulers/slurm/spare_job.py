@@ -27,9 +27,9 @@ def prepare(run: RunFolder, config: LaunchConfig, job: int, end: float, avoid: S
     """
     launcher, current = config.launcher, jobs.read(run, job)
     options = {name: value for name, value in named(launcher.sbatch).items() if name not in _NOT_FOR_SPARES}
-    known = {row.node for row in controller.node_rows()}  # sbatch refuses other names
+    existing = {row.node for row in controller.node_rows()}  # sbatch refuses other names
     users_own = options.get("exclude") or current.variables.get("SBATCH_EXCLUDE")
-    exclude = [*filter(None, [users_own]), *(node for node in avoid if node in known)]
+    exclude = [*filter(None, [users_own]), *(node for node in avoid if node in existing)]
     options |= {"exclude": ",".join(map(str, exclude)), "job-name": f"{current.name}-spare", "no-requeue": True}
     seconds = min(units.seconds(launcher.time), max(0, end - time.time()) + _MARGIN_SECONDS)
     launcher = replace(

@@ -28,7 +28,7 @@ def test_a_replica_is_read_only_with_the_secret(peer):
 def test_a_stranger_gets_no_data_and_plants_none(peer, tmp_path):
     with socket.create_connection(peer) as sock:
         sock.sendall(bytes(16))
-        channel.Channel(sock).offer("ReadReplica", key=[1, 5], rank=0, start=0, count=7)
+        channel.Channel(sock).try_send("ReadReplica", key=[1, 5], rank=0, start=0, count=7)
         answer = b""
         with pytest.raises(ConnectionError):
             while True:

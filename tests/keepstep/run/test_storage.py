@@ -20,11 +20,11 @@ def failing(*numbers):
 
 
 def test_a_brief_retry_is_only_for_the_errors_of_an_outage():
-    assert storage.briefly(failing(errno.ESTALE, errno.EIO)) == 7
+    assert storage.retry_briefly(failing(errno.ESTALE, errno.EIO)) == 7
     with pytest.raises(PermissionError):
-        storage.briefly(failing(errno.EACCES))
+        storage.retry_briefly(failing(errno.EACCES))
     with pytest.raises(OSError, match="planted"):
-        storage.briefly(failing(*[errno.ESTALE] * 9))
+        storage.retry_briefly(failing(*[errno.ESTALE] * 9))
 
 
 def test_a_path_that_cannot_be_examined_is_not_absent(tmp_path):

@@ -82,4 +82,4 @@ def test_a_disk_that_is_too_full_to_write_to_still_gives_its_checkpoints(tmp_pat
     monkeypatch.setattr(files, "replace", no_room)
     scratch.claim()
     assert "No space" in scratch.disk().problem
-    assert [held["part"]["step"] for held in scratch.holdings()] == [5]
+    assert [held["part"]["step"] for held in scratch.held_files()] == [5]

@@ -8,10 +8,10 @@ def held(step, rank):
 
 
 def test_a_step_with_replicas_is_not_pruned_for_a_newer_one_without():
-    holdings = {node: [held(4, 0), held(4, 1), held(8, rank)] for rank, node in enumerate("ab")}
-    catalog = Catalog(holdings, [], attempt=2)
+    held_files = {node: [held(4, 0), held(4, 1), held(8, rank)] for rank, node in enumerate("ab")}
+    catalog = Catalog(held_files, [], attempt=2)
     assert (catalog.newest(set()).step, catalog.best_on_disk(set())) == (8, (1, 4))
-    assert Catalog({"a": holdings["a"]}, [], attempt=2).newest(set()).step == 4
+    assert Catalog({"a": held_files["a"]}, [], attempt=2).newest(set()).step == 4
 
 
 def test_a_worker_hears_only_of_the_files_that_hold_its_rows():

@@ -215,15 +215,15 @@ class Simulation:
     def newest_step(self, known):
         """As the product's own catalog finds it, from what the nodes that are left hold."""
         present, ranks = set(known.roster), len(self.holders)
-        holdings = {node: [] for node in present}
+        held_files = {node: [] for node in present}
         for rank, nodes in enumerate(self.holders):
             part = replace(
                 LISTING, step=self.local, ranks=ranks, files=(replace(FILE, rank=rank, name=file_name(rank)),)
             )
             for node in present.intersection(nodes):
-                holdings[node].append({"part": part.plain(), "place": {"tier": "local"}})
+                held_files[node].append({"part": part.plain(), "place": {"tier": "local"}})
         stored = [(Path(), replace(LISTING, step=self.shared))]
-        step = Catalog(holdings, stored, attempt=2).newest(set()).step
+        step = Catalog(held_files, stored, attempt=2).newest(set()).step
         survives = self.holders and all(present.intersection(nodes) for nodes in self.holders)
         assert step == max(self.shared, self.local if survives else 0), "a committed step is lost"
         if not survives:
@@ -259,7 +259,7 @@ def test_a_dispute_blames_nobody_and_what_follows_it_outlives_the_leader(tmp_pat
     (run := RunFolder(tmp_path)).make()
     for number, state in enumerate((disputed, decided), 1):
         claims.make(run, claims.Claim(number, known=state))
-    assert [claim.known for claim in claims.newest_first(run)] == [decided, disputed]
+    assert [claim.recovery for claim in claims.newest_first(run)] == [decided, disputed]
 
 
 @pytest.mark.parametrize("later", [Failure("lost", 7, "gone", ("s",)), Failure("unfit", 7, "unkillable", ("a",))])

@@ -74,15 +74,15 @@ def with_launcher(config, **settings):
     ids=["scancel", "a failed node", "a rebooted batch host", "the time limit", "a requeue", "a signal", "0:1", "0:15"],
 )
 def test_only_scancel_counts_as_cancelled(answer, cancelled):
-    assert controller.parse_standing(answer, 0).cancelled == cancelled
+    assert controller.parse_status(answer, 0).cancelled == cancelled
 
 
 def test_with_no_slurm_commands_the_deadline_comes_from_the_environment(no_slurm, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_JOB_END_TIME", "1800000000")
-    assert controller.surrounding_job().standing().end == 1800000000
+    assert controller.surrounding_job().status().end == 1800000000
     monkeypatch.delenv("SLURM_JOB_END_TIME")
-    assert controller.surrounding_job().standing() is None
+    assert controller.surrounding_job().status() is None
 
 
 def test_exclusions_hold_in_the_named_partition_and_wherever_the_site_may_send_the_job(config):
@@ -181,9 +181,9 @@ def test_a_job_mends_the_record_that_a_broken_handover_has_left(folder, monkeypa
     for number in (1, 2):  # the second was reserved, and never got the id of the next job
         jobs.create(folder, number, kind="slurm", id="7")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    assert resubmit.take_up(folder, 1) == 2  # requeued
+    assert resubmit.own_record_number(folder, 1) == 2  # requeued
     monkeypatch.setenv("SLURM_JOB_ID", "8")
-    assert resubmit.take_up(folder, 2) == 2 and jobs.latest(folder).id == "8"  # submitted
+    assert resubmit.own_record_number(folder, 2) == 2 and jobs.latest(folder).id == "8"  # submitted
 
 
 def test_a_folder_of_jobs_that_cannot_be_listed_is_not_empty(folder, monkeypatch):

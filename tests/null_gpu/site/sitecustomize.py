@@ -23,15 +23,15 @@ def titan_without_cudnn(attention):
 
 def sums_over_ranks(world):
     """After the real collective, gloo sums the votes that come from the host. Values from the GPU are planted."""
-    torch, dist, real_add_up = world.torch, world.dist, world.World.add_up
+    torch, dist, real_sum = world.torch, world.dist, world.World.sum_over_ranks
 
     @functools.cache
     def gloo(rank, size):
         store = dist.PrefixStore("null-gpu", dist.distributed_c10d._get_default_store())
         return dist.ProcessGroupGloo(store, rank, size)
 
-    def add_up(self, *values):
-        sums = real_add_up(self, *values)
+    def sum_over_ranks(self, *values):
+        sums = real_sum(self, *values)
         if self.group or self.device.type != "cuda":
             return sums
         parts = [[PLANTED_VALUE] * value.numel() if torch.is_tensor(value) else value for value in values]
@@ -40,7 +40,7 @@ def sums_over_ranks(world):
             gloo(self.rank, self.size).allreduce([total]).wait()
         return total.tolist()
 
-    world.World.add_up = add_up
+    world.World.sum_over_ranks = sum_over_ranks
 
 
 def right_answers(selftest):
