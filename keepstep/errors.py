@@ -1,6 +1,7 @@
 """The errors that keepstep raises on purpose. A command prints them in a few lines, with no traceback."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -22,6 +23,10 @@ class StorageUnavailable(OSError):
 
 class StorageStalled(StorageUnavailable, TimeoutError):
     """Storage gave no answer in time."""
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr)
 
 
 def suggest(word: str, candidates: Iterable[str]) -> str:

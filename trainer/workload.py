@@ -5,14 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from keepstep.launch.config.workload import Traits, Workload
+from keepstep.launch.config.workload import Traits, Workload, WorkloadInfo
 from keepstep.trainer.config import Config, dims, length, naming_settings, result_settings
 from keepstep.trainer.data import samples
 
 _SHARDED_BYTES = 16  # bytes per fully sharded parameter: the weight, its gradient and two moments, in fp32
 
 
-class TrainerWorkload(Workload):
+class TrainerWorkload(Workload, WorkloadInfo):
     traits = Traits(always_attaches=True, exit_when_done=False, run_in_lockstep=True, can_skip_batches=True)
     worker_module = "keepstep.trainer.worker"
     memory_advice = (

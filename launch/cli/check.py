@@ -6,7 +6,6 @@ from argparse import ArgumentParser
 from dataclasses import replace
 from typing import Any
 
-from keepstep.errors import RunError
 from keepstep.launch import schedulers
 from keepstep.launch.cli import config_help
 from keepstep.launch.drill import trial
@@ -20,11 +19,7 @@ EXAMPLES = ["launcher=slurm launcher.nodes=4 launcher.gpus_per_node=8"]
 
 def command(parser: ArgumentParser, argv: list[str]) -> int:
     config_help.exit_if_asked(parser, argv)
-    return main(argv)
-
-
-def main(args: list[str]) -> int:
-    if not (config := trial.one_config(args)):
+    if not (config := trial.one_config(argv)):
         return 0
     schedulers.require(config.launcher)
     config = resolve.without_data(config)
@@ -34,9 +29,7 @@ def main(args: list[str]) -> int:
     config = replace(config, model=model, train=train, resolved=replace(config.resolved, check_only=True))
     with trial.home(config, "check") as home:
         folder = trial.prepare(home / "check", config)
-        status = trial.run_to_end(folder)
-        if status["state"] != "finished":
-            raise RunError(f"The check did not finish: {status['cause']} Its logs: keepstep logs {folder.path}")
+        trial.run_to_finish(folder, "The check did not finish")
         findings = json.loads((folder.path / "check.json").read_text())
     findings.sort(key=lambda finding: finding[0])
     rows = [(node, test, "ok" if passed else "FAILED", figure) for node, test, passed, figure, _ in findings]

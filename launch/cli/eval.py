@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from keepstep.checkpoint import manifest as manifests
-from keepstep.errors import RunError, UserError
+from keepstep.errors import UserError
 from keepstep.launch import schedulers
 from keepstep.launch.cli import score
 from keepstep.launch.cli.arguments import Once
@@ -41,12 +41,13 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print one object, for scripts")
     args = parser.parse_intermixed_args(argv)
     run, checkpoint = checkpoints.locate(args.run, args.step)
-    if script := configs.read_as(Config, run).script_name:
+    frozen = configs.read(run)
+    if not isinstance(frozen, Config):
+        script = frozen.workload_info.name()
         raise UserError(
             f"{run.path} runs {script}, whose model only it can evaluate. `keepstep score` records results."
         )
     manifest = manifests.read(checkpoint)
-    frozen = configs.read_as(Config, run)
     config = _config(replace(frozen, run=replace(frozen.run, dir=str(run.path))), args.overrides, checkpoint)
     branch.check_model(config, checkpoint, manifest)
     events = _evaluate(config, checkpoint)
@@ -95,7 +96,5 @@ def _evaluate(config: Config, checkpoint: Path) -> list[JsonDict]:
     with trial.home(config, "eval") as home:
         folder = trial.prepare(home / "eval", config)
         branch.pin(checkpoint, folder.init)
-        status = trial.run_to_end(folder)
-        if status["state"] != "finished":
-            raise RunError(f"The evaluation did not finish: {status['cause']} Its logs: keepstep logs {folder.path}")
+        trial.run_to_finish(folder, "The evaluation did not finish")
         return journal.Follower(folder.events).rows()

@@ -24,22 +24,18 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
     which.add_argument("--run", type=Path, help="use this run's list")
     args = parser.parse_args(argv)
     file = file_of(run := RunFolder.open(args.run), configs.read(run)) if args.run else args.file or default_file()
-    main(args.action, args.nodes, file, args.duration, args.reason)
-
-
-def main(action: str, nodes: list[str], file: Path, duration: str, reason: str) -> None:
-    nodes = [node for text in nodes for node in text.split(",")]
-    if bool(nodes) == (action == "list") or not all(map(NODE_NAME.fullmatch, nodes)):
+    nodes = [node for text in args.nodes for node in text.split(",")]
+    if bool(nodes) == (args.action == "list") or not all(map(NODE_NAME.fullmatch, nodes)):
         raise UserError("Write `keepstep nodes list`, or name each node in full: `keepstep nodes exclude gpu07 gpu08`.")
     try:
-        seconds = units.seconds(duration)
+        seconds = units.seconds(args.duration)
     except ValueError as error:
-        raise UserError(f"--for {duration} {error}.") from None
+        raise UserError(f"--for {args.duration} {error}.") from None
     if nodes:
         with editing(file) as entries:
             for node in nodes:
-                if action == "exclude":
-                    entries[node] = Entry(time.time(), time.time() + seconds, reason, getpass.getuser(), True)
+                if args.action == "exclude":
+                    entries[node] = Entry(time.time(), time.time() + seconds, args.reason, getpass.getuser(), True)
                 elif not entries.pop(node, None):
                     raise UserError(f"{node} is not excluded in {file}.{suggest(node, entries)}")
     entries = read(file)

@@ -15,11 +15,7 @@ EXAMPLES = ["model=llama3-70b hardware=h100 plan.tokens=1e12 plan.days=21", "mod
 def command(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     config_help.exit_if_asked(parser, argv)
-    return main(argv)
-
-
-def main(args: list[str]) -> int:
-    if not (members := compose.members([arg for arg in args if arg != "--json"])):
+    if not (members := compose.members([arg for arg in argv if arg != "--json"])):
         return 0
     plans: list[JsonDict] = []
     for config, name, overrides in members:
@@ -29,7 +25,7 @@ def main(args: list[str]) -> int:
             if len(members) == 1:
                 raise
             plans.append({"name": name, "fits": False, "problems": [str(error)]})
-    if "--json" in args:
+    if "--json" in argv:
         print(json.dumps(plans if len(plans) > 1 else plans[0], indent=2))
     else:
         print(render.several(plans) if len(plans) > 1 else render.one(plans[0]))

@@ -23,10 +23,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
     forms.add_argument("--prometheus", dest="form", action="store_const", const="prometheus", help="for node_exporter")
     parser.add_argument("--watch", action="store_true", help="refresh until the run ends")
     args = parser.parse_args(argv)
-    main(args.run, args.form, args.watch)
-
-
-def main(path: Path, form: str | None, watch: bool) -> None:
+    path, form, watch = args.run, args.form, args.watch
     single, runs = storage_status.read(path, lambda: (RunFolder(path).exists(), runs_in(path)), watch)
     watches = {run: JobWatch(run) for run in runs}
     settings = storage_status.read(

@@ -8,7 +8,7 @@ import pkgutil
 import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from keepstep.launch.config import schema as schema
 from keepstep.launch.config import secrets as secrets
@@ -16,7 +16,7 @@ from keepstep.launch.config.resolved import Resolved as Resolved
 from keepstep.launch.config.resolved import Rewind as Rewind
 from keepstep.launch.config.schema import Count, Fraction, Line, Name, Natural, NonNegative, Positive, Variable, must
 from keepstep.launch.config.urls import is_plain
-from keepstep.launch.config.workload import Workload
+from keepstep.launch.config.workload import Workload, WorkloadInfo
 from keepstep.utils import units
 
 Gpus = Annotated[str, must("a count, as in 8 or h100:8", re.compile(r"([\w.-]+:)?\d+").fullmatch)]
@@ -197,6 +197,11 @@ class LaunchConfig:
         workload: Workload = pkgutil.resolve_name(self._workload_class())(self)
         return workload
 
+    @property
+    def workload_info(self) -> WorkloadInfo:
+        """Each workload's class implements both interfaces."""
+        return cast(WorkloadInfo, self.workload)
+
     def _workload_class(self) -> str:
         """The import path of the workload's class. Importing it here would be circular: it imports this module."""
         return "keepstep.launch.script.workload:ScriptWorkload"
@@ -204,10 +209,7 @@ class LaunchConfig:
     @property
     def script_name(self) -> str | None:
         """The user's script or module, without its arguments. None for the built-in trainer."""
-        command = self.resolved.script
-        if not command:
-            return None
-        return command[1] if command[0] == "-m" else Path(command[0]).name
+        return Path(self.resolved.script_program[-1]).name if self.resolved.script else None
 
     @property
     def device(self) -> str:
@@ -255,12 +257,12 @@ class LaunchConfig:
         }
         for options in (plain["launcher"]["sbatch"], plain["launcher"]["srun"]):
             options |= {name: secrets.HIDDEN for name in options if "export" in name or "env" in name}
-        command, named = self.resolved.script, 2 if self.resolved.script[:1] == ["-m"] else 1
-        plain["resolved"]["script"] = [*command[:named], *[secrets.HIDDEN] * len(command[named:])]
+        hidden_arguments = [secrets.HIDDEN] * len(self.resolved.script_arguments)
+        plain["resolved"]["script"] = self.resolved.script_program + hidden_arguments
         return plain
 
     def shareable(self) -> dict[str, Any]:
         """The part of `redacted` that a report shows."""
         plain = self.redacted()
         groups = {group: plain[group] for group in ("run", "launcher", "checkpoint", "recovery", "script", "wandb")}
-        return groups | {"command": self.script_name}
+        return groups | {"command": self.workload_info.name()}

@@ -28,3 +28,12 @@ class Resolved:
     script: list[str] = field(default_factory=list)  # a user's script and its arguments; empty for the built-in trainer
     script_folder: str = ""  # the script's working folder
     script_project: str = ""  # the script's project folder, whose code is copied into the run folder
+
+    @property
+    def script_program(self) -> list[str]:
+        """The start of `script`: a file, or -m and a module."""
+        return self.script[: 2 if self.script[:1] == ["-m"] else 1]
+
+    @property
+    def script_arguments(self) -> list[str]:
+        return self.script[len(self.script_program) :]

@@ -1,12 +1,16 @@
-"""Compares the drill's runs of a user's script, by the hashes that `script_hooks` has recorded."""
+"""The drill of a user's script: its config, and the comparison of the hashes that `script_hooks` has recorded."""
 
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from keepstep.errors import RunError
+from keepstep.checkpoint import manifest
+from keepstep.errors import RunError, warn
+from keepstep.launch import schedulers
+from keepstep.launch.config import LaunchConfig
 from keepstep.launch.drill.script_hooks import digests_folder
-from keepstep.launch.records import configs
+from keepstep.launch.records import checkpoints, configs, project
+from keepstep.launch.setup.resolve import resolve
 from keepstep.run import files, journal
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
@@ -23,9 +27,18 @@ class Difference(NamedTuple):
         return f"in {', '.join(self.names)} at step {self.step}, on rank {self.rank}"
 
 
+def config_of(given: LaunchConfig) -> LaunchConfig:
+    schedulers.require(given.launcher)
+    config = resolve(given)
+    project.sources(config)  # refuses a project that is too large to copy, before anything is written
+    repeats = f"{config.workload_info.name()} is run several times, and writes its own outputs again."
+    warn(f"{repeats} It must not resume from them, in the drill or after it.")
+    return config
+
+
 def steps_of(undisturbed: RunFolder) -> int:
     """How many steps the drill has. Raises RunError if they are too few."""
-    steps, name = _last_step(undisturbed), configs.read(undisturbed).script_name
+    steps, name = _last_step(undisturbed), configs.read(undisturbed).workload_info.name()
     if not steps:
         raise RunError(f"{name} reports no steps. The drill needs keepstep.attach and end_step, or attach_trainer.")
     if steps < _FEWEST_STEPS:
@@ -38,6 +51,8 @@ def compare(undisturbed: RunFolder, faulty: RunFolder, train_again: Callable[[],
 
     If they differ, this trains once more without faults, to find out whether the script is deterministic at all.
     """
+    if len({manifest.read(checkpoints.pick(run, None)).ranks for run in (undisturbed, faulty)}) > 1:
+        return True, "The run went on with fewer nodes, which changes a script's batches. The results are not compared."
     steps = [_last_step(run) for run in (undisturbed, faulty)]
     difference = _first_difference(undisturbed, faulty)
     if not difference and steps[0] == steps[1]:

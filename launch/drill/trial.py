@@ -1,4 +1,4 @@
-"""Runs the short trial jobs of `keepstep check` and `drill`, each in a temporary run folder."""
+"""Runs the short trial jobs of `keepstep check`, `eval` and `drill`, each in a temporary run folder."""
 
 import shutil
 import sys
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from keepstep.errors import UserError
+from keepstep.errors import RunError, UserError
 from keepstep.launch import schedulers
 from keepstep.launch.config import LaunchConfig, Wandb
 from keepstep.launch.monitoring import status
@@ -69,6 +69,13 @@ def prepare(path: Path, config: LaunchConfig) -> RunFolder:
         folder, replace(config, run=run, recovery=recovery, resolved=replace(config.resolved, exclusions=None))
     )
     return folder
+
+
+def run_to_finish(folder: RunFolder, failure: str) -> None:
+    """Like `run_to_end`, but raises RunError unless the trial finishes. `failure` begins the error's text."""
+    ended = run_to_end(folder)
+    if ended["state"] != "finished":
+        raise RunError(f"{failure}: {ended['cause']} Its logs: keepstep logs {folder.path}")
 
 
 def run_to_end(folder: RunFolder) -> dict[str, object]:

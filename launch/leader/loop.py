@@ -70,7 +70,7 @@ class Loop:
     def __init__(self, run: RunFolder, config: LaunchConfig, term: Term, leader: LeaderServices) -> None:
         self._run, self._config, self._term, self._leader = run, config, term, leader
         self._allocation, self._nodes = leader.allocation, leader.nodes
-        self._workload = config.workload
+        self._workload, self._workload_info = config.workload, config.workload_info
         self._waiter, self._alarms = leader.waiter, leader.alarms
         self.claimer = Claimer(run, term, self._nodes, self._allocation, self._waiter, self._expect_attempt)
         self.context: Context | None = None  # from the first claim on
@@ -117,13 +117,13 @@ class Loop:
             if is_complete and attempt.target_met is not None:
                 return actions.target_met(context, step, attempt.target_met)
             if is_complete:
-                text = f"Finished at step {step}." if self._has_steps else f"{self._workload.name()} has finished."
+                text = f"Finished at step {step}." if self._has_steps else f"{self._workload_info.name()} has finished."
                 return JobEnd("finished", text)
             only_grows = roster.can_grow and not self._alarms.cause(state.roster)
             if attempt.done and not failure and not only_grows:
                 failure = self._alarms.after_save(step, state.roster)
                 if not failure:
-                    where = f"at step {step}" if self._has_steps else self._workload.name()
+                    where = f"at step {step}" if self._has_steps else self._workload_info.name()
                     return JobEnd("stopped", f"Stopped {where}: {self._alarms.stop}.")
 
     def _recover(
@@ -206,7 +206,7 @@ class Loop:
             has_steps=self._has_steps,
             in_lockstep=self._workload.traits.run_in_lockstep,
             can_skip_batches=self._workload.traits.can_skip_batches,
-            memory_advice=self._workload.memory_advice,
+            memory_advice=self._workload_info.memory_advice,
         )
 
     def _claim(

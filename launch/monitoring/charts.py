@@ -47,7 +47,7 @@ def of_several(runs: dict[str, History]) -> Figures:
         (tokens, losses), (times, _) = run.series("tokens", "loss"), run.series("clock", "loss")
         if run.parent and run.parent.tokens:  # a branch goes on from its parent's curve
             tokens = tokens + run.parent.tokens
-        if run.config.workload.tokens_at({}) is not None:
+        if run.config.workload_info.tokens_at({}) is not None:
             by_tokens.add_scatter(x=tokens, y=losses, name=escape(name))
         by_time.add_scatter(x=times / 60, y=losses, name=escape(name))
     return {"Loss by tokens": by_tokens, "Loss by time": by_time, "Where the time went": _time_by_cause(runs)}

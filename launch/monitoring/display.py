@@ -38,7 +38,7 @@ class Display:
         self._has_bar = self._console.is_terminal and self._shows_steps
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
         self._bar = Progress(*columns, console=self._console, disable=not self._has_bar)
-        self._task = self._bar.add_task("starting", total=config.workload.steps())
+        self._task = self._bar.add_task("starting", total=config.workload_info.steps())
         self._followed = run.metrics if self._shows_steps else run.logs / "rank-00000.log"
         self._follower = journal.Follower(self._followed)
         self._began = self._printed = time.monotonic()
@@ -46,7 +46,7 @@ class Display:
 
     def __enter__(self) -> Self:
         self._follower = storage.Waiter().retry(f"reading {self._followed}", self._follow_new_lines)
-        self.say(f"{self._run.path}: {self._config.workload.description()}")
+        self.say(f"{self._run.path}: {self._config.workload_info.description()}")
         self._bar.start()
         self._thread = background(self._keep_refreshing)
         return self

@@ -76,7 +76,8 @@ def parent(status: JsonDict) -> str:
     origin = status["parent"]
     if origin["step"] is None:
         return str(origin["run"])
-    return f"{origin['run']} at step {origin['step']:,}; with its steps, this run is at {origin['step'] + status['step']:,}"
+    total = origin["step"] + status["step"]
+    return f"{origin['run']} at step {origin['step']:,}; with its steps, this run is at {total:,}"
 
 
 def maybe(form: str, value: object) -> str:

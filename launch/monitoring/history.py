@@ -47,12 +47,12 @@ class History:
         self.parent = parents.read(run, self.config)
         self._named: defaultdict[str, tuple[array[float], array[float]]] = defaultdict(lambda: (array("d"), array("d")))
         flat: list[float] = []
-        workload = self.config.workload
+        workload_info = self.config.workload_info
         for entry in goodput.entries(run, self.events, journal.Follower(run.metrics).stream()):
             ledger.take(entry)
             if goodput.sort_of(entry) == "step" and self._counts(entry, until):
                 if "tokens" not in entry:
-                    entry["tokens"] = workload.tokens_at(entry)
+                    entry["tokens"] = workload_info.tokens_at(entry)
                 self._add_named(entry, is_replay=bool(flat) and flat[-len(_KEYS)] >= entry["step"])
                 entry["clock"] = sum(ledger.seconds.values()) - ledger.seconds["queue"] - ledger.seconds["stopped"]
                 del flat[_offset_of_step(flat, entry["step"]) :]  # a replay replaces this and later steps

@@ -31,7 +31,7 @@ def write(folders: list[RunFolder], out: Path, target: float | None) -> None:
     sections = [_section(name, run) for name, run in runs.items()]
     comparison = None
     if len(runs) > 1:
-        scales = len({(run.config.workload.parallelism(), _ranks(run)) for run in runs.values()}) > 1
+        scales = len({(run.config.workload_info.parallelism(), _ranks(run)) for run in runs.values()}) > 1
         results, speeds = _results(runs), _compare(runs, target, scales)
         tables = [speeds, results] if scales else [results, speeds]
         comparison = {"tables": tables, "scales": scales, "figures": _drawn(charts.of_several(runs))}
@@ -133,7 +133,7 @@ def _compare(runs: dict[str, History], target: float | None, scales: bool) -> li
         joules, memory = run.joules(), run.steps["memory_gib"][~np.isnan(run.steps["memory_gib"])]
         rows.append(
             [
-                *(name, config.workload.layout(), str(_ranks(run))),
+                *(name, config.workload_info.layout(), str(_ranks(run))),
                 goodput.show_time(reached[0]) if len(reached) else "not reached",
                 format.maybe("{:,.0f}", speed),
                 format.maybe("{:.0%}", speed and speed / (_rank_speed(base) or speed)),

@@ -52,7 +52,7 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
     if state != "finished" and ledger.until:
         ledger.close(time.time(), dead_since=None if live else record.get("time", 0))
     pace = statistics.median(row["seconds"] for row in recent) if rows else None
-    steps = config.workload.steps()
+    steps = config.workload_info.steps()
     in_memory = {"memory": record.get("snapshot"), "peer": record.get("replicated")} if ours else {}
     saved = in_memory | record.get("checkpoints", {})
     if config.checkpoint.remote.url:
@@ -70,8 +70,8 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
         "step": step,
         "steps": steps,
         "tokens": tokens,
-        "total_tokens": None if tokens is None else config.workload.total_tokens(step, tokens),
-        "script": config.script_name,
+        "total_tokens": None if tokens is None else config.workload_info.total_tokens(step, tokens),
+        "script": config.workload_info.name() if config.resolved.script else None,
         "parent": parent and {"run": parent.name, "step": parent.step, "tokens": parent.tokens},
         "loss": last.get("loss"),
         "val_loss": next((row["val_loss"] for row in reversed(rows) if "val_loss" in row), None),
@@ -101,7 +101,7 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
 
 def tokens_of(row: JsonDict, config: LaunchConfig) -> int | None:
     """The tokens that a run had trained at a row. None if that is unknown, as for a script."""
-    return None if not row and config.resolved.rewind else config.workload.tokens_at(row)
+    return None if not row and config.resolved.rewind else config.workload_info.tokens_at(row)
 
 
 def _about_exclusions(run: RunFolder, config: LaunchConfig) -> str | None:

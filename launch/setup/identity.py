@@ -20,7 +20,7 @@ def folder_of(config: LaunchConfig, member: str | None) -> Path:
         return Path(config.run.dir, member or "")
     chosen = config.workload.naming_settings()
     digest = xxhash.xxh3_64_hexdigest(json.dumps(chosen, sort_keys=True).encode())[:8]
-    name = config.workload.name().removesuffix(".py")
+    name = config.workload_info.name().removesuffix(".py")
     return Path(DEFAULT_HOME, "-".join(filter(None, (name, member, digest))))
 
 

@@ -65,8 +65,8 @@ def secrets_are_given(config: LaunchConfig, lacking_files: Sequence[Path]) -> No
     keys = [key for key in secrets.lacking(asdict(config)) if not key.startswith("resolved.")]
     remedies = [f"  {key}: give it as an override" for key in keys]
     if any(secrets.HIDDEN in word for word in config.resolved.script):
-        arguments = config.resolved.script[2 if config.resolved.script[0] == "-m" else 1 :]
-        remedies.append(f"  the script's arguments: end the command with -- {' '.join(arguments)}")
+        arguments = " ".join(config.resolved.script_arguments)
+        remedies.append(f"  the script's arguments: end the command with -- {arguments}")
     remedies += [f"  {path}: put that file there" for path in lacking_files]
     if remedies:
         raise UserError("\n".join(["The run needs secrets that were not stored with it:", *remedies]))

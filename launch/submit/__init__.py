@@ -1,4 +1,4 @@
 """Turns a command line into a run folder with frozen config and code.
 
-It picks the workload: a script or the built-in trainer.
+A `launch` is one start of a run. `script` and `trainer` have each workload's part in it.
 """

@@ -22,23 +22,21 @@ def restored(remote: RemoteRun, run: RunFolder, step: int | None) -> bool:
         if run.id != remote.store.run:
             raise UserError(f"run.dir={run.path} holds another run. Name a new folder.")
         return False
-    config = _without_volume_defaults(download.restore(remote, run, step))
-    if config.script_name:
+    config = download.restore(remote, run, step)
+    exclusions = _unless_volume_default(config.launcher.exclusions)
+    config = replace(config, launcher=replace(config.launcher, exclusions=exclusions))
+    if isinstance(config, Config):
+        config = replace(config, data=replace(config.data, cache_dir=_unless_volume_default(config.data.cache_dir)))
+    else:
         config = _with_project(run, config)
     journal.append(run.events, journal.event("restored", f"Restored the run from {remote.url}.", url=remote.url))
     configs.write(run, config)
     return True
 
 
-def _without_volume_defaults(config: LaunchConfig) -> LaunchConfig:
-    """Clears the default paths that the scheduler placed on the old cluster's volume. The launch picks new ones."""
-
-    def own(path: str | None) -> str | None:
-        return None if path and Path(path).parent.name == VOLUME_DEFAULTS else path
-
-    if isinstance(config, Config):
-        config = replace(config, data=replace(config.data, cache_dir=own(config.data.cache_dir)))
-    return replace(config, launcher=replace(config.launcher, exclusions=own(config.launcher.exclusions)))
+def _unless_volume_default(path: str | None) -> str | None:
+    """Clears a default path that the scheduler placed on the old cluster's volume. The launch picks a new one."""
+    return None if path and Path(path).parent.name == VOLUME_DEFAULTS else path
 
 
 def _with_project(run: RunFolder, config: LaunchConfig) -> LaunchConfig:

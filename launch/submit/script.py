@@ -1,13 +1,19 @@
-"""The config of a run of the user's own script: `keepstep run [KEY=VALUE ...] -- train.py ARGS`."""
+"""The launch and the config of a run of the user's own script: `keepstep run [KEY=VALUE ...] -- train.py ARGS`."""
 
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Self
 
 from keepstep.errors import UserError
 from keepstep.launch.config import LaunchConfig, schema, secrets, urls
-from keepstep.launch.records import project
+from keepstep.launch.records import configs, project
+from keepstep.launch.setup import identity, ineffective
+from keepstep.launch.setup.resolve import resolve
+from keepstep.launch.submit.launch import Launch, Request
+from keepstep.run.files import JsonDict
+from keepstep.run.folder import RunFolder
 from keepstep.trainer.config import Config
 
 # The groups and keys that apply to a script.
@@ -18,6 +24,42 @@ _KEYS = (
     *("recovery.slow_factor", "recovery.slow_after", "recovery.spike"),
 )
 _USAGE = "After --, give a script as you would to torchrun: train.py ARGS, or -m package.module ARGS."
+
+
+class ScriptLaunch(Launch):
+    @classmethod
+    def for_run(cls, given: Config, request: Request, member: str | None) -> Self:
+        config = resolve(with_script(given, request.after_dashes or [], request.named))
+        return cls(RunFolder(identity.folder_of(config, member)), config, given, request)
+
+    @classmethod
+    def for_resume(cls, run: RunFolder, given: Config, request: Request) -> Self:
+        config = _launcher_part(given, request.named)
+        if request.after_dashes is not None:
+            config = _with_renewed_secrets(config, request.after_dashes)
+        return cls(run, resolve(config), given, request)
+
+    def begin(self) -> None:
+        project.sources(self.config)  # refuses a project that is too large, before anything is written
+
+    def inherit(self) -> None:
+        train = self.config.train
+        if train.deterministic is None:
+            train = replace(train, deterministic=configs.read(self.run).train.deterministic)
+        self.config = replace(self.config, train=train)
+
+    def proceed(self, frozen: LaunchConfig) -> None:
+        if not is_same_command(frozen.resolved.script, self.config.resolved.script):
+            raise UserError(f"{self.run.path} holds a run with other arguments of its script. Give another run.dir.")
+
+    def ineffective_settings(self) -> list[str]:
+        return ineffective.broken(ineffective.launcher_rules(self.config), self.config)
+
+    def last_step(self, state: JsonDict) -> int | None:
+        return state.get("checkpoints", {}).get("shared") or None
+
+    def finished_text(self, state: JsonDict) -> str:
+        return f"{self.run.path} is finished. To run {self.config.workload_info.name()} again, give another run.dir."
 
 
 def split(args: list[str]) -> tuple[list[str], list[str] | None]:
@@ -32,7 +74,7 @@ def with_script(given: Config, command: Sequence[str], named: Collection[str]) -
 
     `named` has the keys that were set on the command line.
     """
-    config = launcher_part(given, named)
+    config = _launcher_part(given, named)
     if "recovery.spike" not in named and config.recovery.spike == Config().recovery.spike:
         # Spike detection is off by default, since the scale of a script's loss is unknown.
         config = replace(config, recovery=replace(config.recovery, spike=0.0))
@@ -49,13 +91,13 @@ def with_script(given: Config, command: Sequence[str], named: Collection[str]) -
     return replace(config, resolved=resolved)
 
 
-def with_renewed_secrets(config: LaunchConfig, arguments: Sequence[str]) -> LaunchConfig:
+def _with_renewed_secrets(config: LaunchConfig, arguments: Sequence[str]) -> LaunchConfig:
     """Replaces the script's stored arguments with these. Raises UserError if they differ in more than secrets."""
-    frozen = config.resolved.script
-    named = 2 if frozen[0] == "-m" else 1
-    command, wanted = [*frozen[:named], *arguments], secrets.in_command(frozen)
+    frozen, program = config.resolved.script, config.resolved.script_program
+    command = [*program, *arguments]
     if not is_same_command(frozen, command):
-        raise UserError(f"A script's arguments cannot change, but for their secrets: -- {' '.join(wanted[named:])}")
+        wanted = " ".join(secrets.in_command(frozen)[len(program) :])
+        raise UserError(f"A script's arguments cannot change, but for their secrets: -- {wanted}")
     return replace(config, resolved=replace(config.resolved, script=command))
 
 
@@ -76,7 +118,7 @@ def _without_credentials(word: str) -> str:
     return secrets.in_known_forms(re.sub(r"https?://\S+", lambda url: urls.label(url[0]), word))
 
 
-def launcher_part(config: Config, named: Collection[str]) -> LaunchConfig:
+def _launcher_part(config: Config, named: Collection[str]) -> LaunchConfig:
     """Extracts the launcher's keys from `config`.
 
     Raises UserError if a key that only the built-in trainer uses is set, on the command line (`named`) or in a config

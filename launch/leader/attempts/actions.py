@@ -71,7 +71,7 @@ def _note_departures(context: Context, failure: Failure) -> None:
 
 
 def _how_to_see(context: Context, failure: Failure, is_skipped: bool) -> str:
-    command = context.config.workload.command_to_show(context.run.path, failure.step + 1, is_skipped)
+    command = context.config.workload_info.command_to_show(context.run.path, failure.step + 1, is_skipped)
     return f"To see the batch: `{command}`." if command else ""
 
 
@@ -97,7 +97,7 @@ def exclude(context: Context, plan: Plan, failure: Failure) -> None:
 
 def target_met(context: Context, step: int, loss: float) -> JobEnd:
     """Records the time to `eval.target_loss`: from the first start of training, with all failures and waits since."""
-    record, target = context.record, context.config.workload.target_loss()
+    record, target = context.record, context.config.workload_info.target_loss()
     events = context.waiter.retry("reading the events", lambda: journal.Follower(context.run.events).rows())
     starts = (event["time"] for event in events if event["kind"] == "start")
     seconds = record.last_time - next(starts, record.last_time)

@@ -56,7 +56,7 @@ class Ranks:
     def note_started(self) -> None:
         """Records the start of a script that may never report a step."""
         ranks = f"{self._count} {'ranks' if self._count > 1 else 'rank'}"
-        text = f"Started {self._context.config.workload.name()} on {ranks}."
+        text = f"Started {self._context.config.workload_info.name()} on {ranks}."
         self._record.event("script_started", text, attempt=self._context.attempt, ranks=self._count)
         self._record.update(state="running")
         self.begin_period()

@@ -230,7 +230,7 @@ class ResumePoint:
             text = f"Resumed from step {step}, from the {tier} tier, on {where}{note}.{again}"
             record.event("resume", text, **details, tier=tier, replica_ranks=replicas)
         else:
-            origin = self._context.config.workload.origin()
+            origin = self._context.config.workload_info.origin()
             unsaved = " No step had been saved." if lost and not self._goes_back_for_taint else ""
             record.event("start", f"Started from {origin} on {where}.{unsaved}{again}", **details)
         if (rewind := self._context.config.resolved.rewind) and step < rewind.step:

@@ -32,7 +32,7 @@ class Alarms:
         self, run: RunFolder, config: LaunchConfig, job: int, allocation: Allocation, wake: Callable[[], None]
     ) -> None:
         """`wake` is called whenever there is a new reason."""
-        self._allocation, self._wake, self._workload = allocation, wake, config.workload
+        self._allocation, self._wake, self._config = allocation, wake, config
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._signals: dict[str, str] = {}  # the first "stop" and the first "warning", under the lock
@@ -99,8 +99,8 @@ class Alarms:
         if self.stop:
             return None
         if self.warning:
-            is_saved = self._workload.traits.always_attaches
-            done = f"Saved step {step}" if is_saved else f"Stopped {self._workload.name()}"
+            is_saved = self._config.workload.traits.always_attaches
+            done = f"Saved step {step}" if is_saved else f"Stopped {self._config.workload_info.name()}"
             return Failure("paused", step, f"{done}: {self.warning}")
         if signalled:
             cause = ", ".join(self.nodes.leaving[node].cause for node in signalled[:8])

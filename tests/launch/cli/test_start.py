@@ -12,7 +12,7 @@ from transformers import LlamaConfig
 
 from keepstep.launch import cli
 from keepstep.launch.config import schema
-from keepstep.launch.drill import main as drill
+from keepstep.launch.drill import trainer as drill
 from keepstep.launch.records import configs
 from keepstep.launch.setup import identity
 from keepstep.launch.submit import compose
