@@ -141,7 +141,7 @@ def planning() -> bool:
     held = {str(n): [{"part": part, "place": {"tier": "local"}} for part in parts[8 * n :][:8]] for n in range(512)}
     for ranks in (4096, 4088, 512):
         mine, began = pieces(random.Random(0).randrange(ranks // 2), ranks), time.perf_counter()
-        catalog, peers = Catalog(held, [], 2), dict.fromkeys(held)
+        catalog, peers = Catalog(held, 2), dict.fromkeys(held)
         for rank in range(ranks):  # the leader answers all
             json.dumps(catalog.source(listing.key, str(rank // 8), rows(rank, ranks), peers))
         opened = {read.reader for read in load.plan(mine, [Lazy(file, []) for file in listing.files])}

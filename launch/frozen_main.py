@@ -8,6 +8,7 @@ once, loads them by path, and takes the folder off `sys.path`.
 import importlib
 import logging
 import os
+import pkgutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,15 @@ from types import CodeType
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# The function that each helper process runs. Any other role is a command, such as `agent`.
+_HELPERS = {
+    "_forkserver": "keepstep.launch.agent.forkserver:main",
+    "_worker": "keepstep.launch.agent.forkserver:new_worker",
+    "_copier": "keepstep.launch.agent.copier:main",
+    "_prepare": "keepstep.trainer.preprocess.array:task",
+    "_wandb": "keepstep.launch.monitoring.wandb:follow",
+}
 
 
 def _patiently(read: Callable[[], T], final: tuple[type[OSError], ...]) -> T:
@@ -63,26 +73,8 @@ def _run(role: str, args: list[str]) -> None:
     from keepstep.launch import processes
 
     processes.follow_spawner()
-    if role == "_forkserver":
-        from keepstep.launch.agent import forkserver
-
-        forkserver.main(*args)
-    elif role == "_worker":
-        from keepstep.launch.agent import forkserver
-
-        forkserver.new_worker(*args)
-    elif role == "_copier":
-        from keepstep.launch.agent import copier
-
-        copier.main(*args)
-    elif role == "_prepare":
-        from keepstep.trainer.preprocess import array
-
-        sys.exit(array.task(*args))
-    elif role == "_wandb":
-        from keepstep.launch.monitoring import wandb
-
-        wandb.follow(args[0])
+    if role in _HELPERS:
+        sys.exit(pkgutil.resolve_name(_HELPERS[role])(*args))
     else:
         from keepstep.launch import cli
 

@@ -144,11 +144,8 @@ class _WholeBatches(Dataset[Any]):
     """Loads and collates one batch as its loader would, after seeding the generators for that batch."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._dataset, self._collate, self._is_batched = (
-            loader.dataset,
-            loader.collate_fn,
-            loader.batch_sampler is not None,
-        )
+        self._dataset, self._collate = loader.dataset, loader.collate_fn
+        self._is_batched = loader.batch_sampler is not None
 
     def __getitem__(self, order: tuple[tuple[Any, ...], Any]) -> Any:
         seed, indices = order

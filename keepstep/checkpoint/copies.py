@@ -99,13 +99,6 @@ class PeerCopy:
         return reply.size, self._channel.receive_bytes(reply.count)
 
 
-def answer_peer(channel: Channel, path_of: Callable[[Key, int], Path]) -> None:
-    """Serves `PeerCopy`."""
-    for request in channel.read_all():
-        assert isinstance(request, messages.ReadReplica)
-        answer_read(channel, request, path_of)
-
-
 def answer_read(channel: Channel, request: messages.ReadReplica, path_of: Callable[[Key, int], Path]) -> None:
     """Answers one read from a peer. The request holds only numbers, so a peer cannot name a path on this node."""
     attempt, step = map(int, request.key)

@@ -94,9 +94,8 @@ class CheckpointManager:
         self._take_new_size()
         self._client.send(messages.NeedSlots(self._snapshots.bytes, self._world.spare_gpu_memory()))
         slots = self._client.receive(messages.SlotsGiven)
-        first = min(
-            set(range(len(slots.paths))) - {self._newest_slot} - self.replication.slots, default=0
-        )  # the slot that is written first
+        idle = set(range(len(slots.paths))) - {self._newest_slot} - self.replication.slots
+        first = min(idle, default=0)  # the slot that is written first
         self._snapshots.attach(
             slots.paths, slots.on_disk, first, partial(self._client.event, "warning"), self.loaded_slot
         )
@@ -257,12 +256,8 @@ class CheckpointManager:
         A time-based save waits for this, so that training does not block.
         """
         copying = {slot for copies in self._copying.values() for slot in copies.values()}
-        idle = set(range(len(self.slots.paths))) - {
-            self._newest_slot,
-            *self._sealing,
-            *copying,
-            *self.replication.slots,
-        }
+        busy = {self._newest_slot, *self._sealing, *copying, *self.replication.slots}
+        idle = set(range(len(self.slots.paths))) - busy
         return self._snapshots.is_ready(min(idle)) if idle else self._snapshots.attached
 
     def _count(self, tally: list[float]) -> tuple[set[str], dict[str, set[int]]]:

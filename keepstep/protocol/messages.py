@@ -22,6 +22,7 @@ Address = tuple[str, int]  # host, port
 Key = tuple[int, int]  # of a checkpoint: attempt, step
 Phase = Literal["start-up", "compile", "step", "evaluation", "saving"]
 
+_TUPLES = (Address, Address | None, Key, Key | None)  # JSON turns these into lists
 _KINDS: dict[str, type["Message"]] = {}
 
 
@@ -34,6 +35,10 @@ class Message:
         _KINDS[cls.__name__] = dataclass(cls)
 
 
+def encode(message: Message) -> JsonDict:
+    return {"kind": type(message).__name__, **vars(message)}
+
+
 def decode(plain: JsonDict) -> Message | None:
     """Logs a message of an unknown kind, and returns None for it."""
     name = plain.pop("kind")
@@ -42,12 +47,7 @@ def decode(plain: JsonDict) -> Message | None:
         log.warning("Ignoring a message of an unknown kind: %s.", name)
         return None
     for each in fields(kind):  # type: ignore[arg-type]
-        if isinstance(plain[each.name], list) and each.type in (
-            Address,
-            Address | None,
-            Key,
-            Key | None,
-        ):  # JSON has no tuples
+        if isinstance(plain[each.name], list) and each.type in _TUPLES:
             plain[each.name] = tuple(plain[each.name])
     return kind(**plain)
 
@@ -59,7 +59,7 @@ class Bundle(Message):
 
     @classmethod
     def of(cls, messages: Iterable[Message]) -> "Bundle":
-        return cls([{"kind": type(message).__name__, **vars(message)} for message in messages])
+        return cls(list(map(encode, messages)))
 
     def messages(self) -> list[Message]:
         return list(filter(None, (decode(dict(plain)) for plain in self.plain)))

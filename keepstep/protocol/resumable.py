@@ -75,7 +75,7 @@ class ResumableChannel:
         with self._sending:
             if self._is_closed:
                 return
-            self._unconfirmed[self._posted + 1] = {"kind": type(message).__name__, **vars(message)}
+            self._unconfirmed[self._posted + 1] = messages.encode(message)
             self._posted += 1
         self._send_the_rest()
 

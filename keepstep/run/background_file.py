@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from keepstep.run import journal, storage
-from keepstep.utils import threads
+from keepstep.utils import clock, threads
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,7 @@ class BackgroundFile:
 
     def wait(self, seconds: float) -> None:
         """Waits at most `seconds` for the buffered bytes to be written."""
-        deadline = time.monotonic() + seconds
-        while self.held and time.monotonic() < deadline:
-            time.sleep(0.01)
+        clock.poll(lambda: not self.held, seconds)
 
     def close(self) -> None:
         self._closed = True

@@ -73,4 +73,10 @@ def read_json(path: Path) -> dict[str, Any]:
         raise Unreadable(f"{path} is damaged. Put back a good copy, or delete it.") from None
 
 
+def numbered(folder: Path) -> list[int]:
+    """The numbers of a folder's files that are named like 0007.json, in order."""
+    stems = (name.removesuffix(".json") for name in storage.names(folder) if name.endswith(".json"))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
 JsonDict = dict[str, Any]

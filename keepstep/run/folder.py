@@ -66,6 +66,10 @@ class RunFolder:
         finally:
             storage.require_mounted(self.marker)
 
+    def retry(self, waiter: storage.Waiter, what: str, operation: Callable[[], T]) -> T:
+        """Repeats an operation on the folder until its storage is mounted and works. `what` names it for people."""
+        return waiter.retry(what, lambda: self.while_mounted(operation), final=())
+
     def make(self) -> None:
         """Creates what is missing, which in a copied run may be the empty folders and the secret."""
         self.path.mkdir(parents=True, exist_ok=True)

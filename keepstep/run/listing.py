@@ -2,10 +2,10 @@
 
 import fnmatch
 import glob
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from keepstep.errors import warn
 from keepstep.run import storage
 
 
@@ -54,4 +54,4 @@ def _is_there(path: Path) -> bool:
 
 
 def _warn_forbidden(folder: Path) -> None:
-    print(f"Warning: {folder} is left out, because you have no permission to read it.", file=sys.stderr)
+    warn(f"{folder} is left out, because you have no permission to read it.")

@@ -74,3 +74,11 @@ def wait(attempt: Callable[[float], object], seconds: float) -> bool:
         if since(began) >= seconds:
             return False
     return True
+
+
+def poll(is_done: Callable[[], bool], seconds: float) -> bool:
+    """Calls `is_done` until it returns True, for at most `seconds`, pauses included. Returns its last answer."""
+    deadline = time.monotonic() + seconds
+    while not (answer := is_done()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return answer

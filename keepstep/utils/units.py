@@ -1,6 +1,10 @@
-"""Parses and formats durations, sizes and cadences. A parser's ValueError says what form is expected."""
+"""Parses and formats durations, sizes and cadences, and formats lists of names.
+
+A parser's ValueError says what form is expected.
+"""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 _NUMBER = r"(\d+(?:\.\d+)?) ?"
@@ -56,3 +60,8 @@ def show_seconds(count: float) -> str:
 def show_size(count: float) -> str:
     power = max(0, min(4, (int(count).bit_length() - 1) // 10))
     return f"{count / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def show_names(names: Sequence[str]) -> str:
+    """Lists the first few, so that a message about a large job stays short."""
+    return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")

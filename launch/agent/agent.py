@@ -29,7 +29,6 @@ from keepstep.protocol import messages
 from keepstep.protocol.channel import Channel
 from keepstep.protocol.messages import Address, Message
 from keepstep.protocol.resumable import ResumableChannel
-from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
 from keepstep.utils import clock, threads
 
@@ -66,9 +65,8 @@ class Agent:
         self._start = messages.Start(attempt=0, ranks=0, first_rank=0)
         self._running: RunningAttempt | None = None
         self._slot_needs: dict[int, messages.NeedSlots] = {}  # by local rank
-        self._halt: tuple[messages.Halt, float] | None = (
-            None  # a request that waits for the workers to exit, and the time at which it arrived
-        )
+        # A request that waits for the workers to exit, and the time at which it arrived.
+        self._halt: tuple[messages.Halt, float] | None = None
         self._positions: list[tuple[int, list[int]]] = []
         self._signal: messages.SignalReceived | None = None
         self._oom_kills = 0
@@ -334,12 +332,9 @@ class Agent:
     def _start_monitors(self) -> None:
         launcher = self._config.launcher
         if self._gpus:
-            threads.restarting(gpu_health.watch, self._report_unhealthy, self._gpus.problems)
-        sampling = self._node.interface, launcher.nodes + launcher.spares, bool(self._gpus)
+            threads.restarting(gpu_health.watch, self._enqueue, self._gpus.problems)
+        sampling = self._node.interface, launcher.all_nodes, bool(self._gpus)
         threads.restarting(telemetry.watch, lambda values: self._enqueue(messages.NodeSample(values)), *sampling)
-
-    def _report_unhealthy(self, news: JsonDict) -> None:
-        self._enqueue(messages.Unhealthy(news["cause"], news["settle"]))
 
     def _diagnose(self, request: messages.Diagnose) -> None:
         """Collects the workers' positions, and then dumps their stacks.

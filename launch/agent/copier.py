@@ -65,9 +65,8 @@ class Copier:
     def __init__(self, agent: Channel, run: RunFolder, scratch: Path, node_timeout: float) -> None:
         self._agent, self._run, self._scratch, self._secret = agent, run, scratch, run.secret()
         self._node_timeout = node_timeout
-        self._queues = {
-            tier: ThreadPoolExecutor(1) for tier in ("peer", "local", "shared", "remote")
-        }  # one thread for each tier, so that no tier stalls another
+        # One thread for each tier, so that no tier stalls another.
+        self._queues = {tier: ThreadPoolExecutor(1) for tier in ("peer", "local", "shared", "remote")}
         self._progress_at = dict.fromkeys(self._queues, 0.0)
         self._stalls = dict.fromkeys(self._queues, 0)
         self._stalled: dict[str, set[Future[float]]] = {tier: set() for tier in self._queues}

@@ -75,7 +75,7 @@ def join(run: RunFolder, wanted: int | None, name: str | None, index: int | None
 
 
 def _live_job(run: RunFolder, wanted: int | None) -> tuple[jobs.Job, claims.Claim]:
-    job, claim = jobs.latest(run), next(claims.newest_first(run), claims.Claim())
+    job, claim = jobs.latest(run), claims.latest(run)
     has_ended = files.read_json(run.state).get("state") in (*jobs.ENDED, "queued")
     if job and claim.job == job.number == (wanted or job.number) and not has_ended and liveness.is_live(run, job):
         return job, claim
@@ -172,7 +172,7 @@ def _own_job(run: RunFolder, job_id: str | None, allocation: Allocation) -> int:
     if job_id:
         fields: dict[str, str | None] = {"kind": "manual", "id": job_id}
     elif allocation.id:
-        fields = {"kind": allocation.kind, "id": allocation.id, **allocation.record_fields()}
+        fields = {"kind": allocation.kind, "id": allocation.id, "cluster": allocation.cluster}
     else:
         raise UserError("Outside a SLURM job, give --job-id: a name that is the same on all nodes, and new.")
 

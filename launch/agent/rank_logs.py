@@ -5,11 +5,10 @@ import os
 import select
 import termios
 import threading
-import time
 from pathlib import Path
 
 from keepstep.run.background_file import BackgroundFile
-from keepstep.utils import threads
+from keepstep.utils import clock, threads
 
 _MOST_HELD_BYTES = 2**24  # the most output that is buffered for one rank while its log cannot be written
 
@@ -32,9 +31,7 @@ class RankLogs:
 
     def finish(self, seconds: float) -> None:
         """Waits at most `seconds` for the remaining output to be written."""
-        deadline = time.monotonic() + seconds
-        while not all(log.written for log in self._logs.values()) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        clock.poll(lambda: all(log.written for log in self._logs.values()), seconds)
 
 
 class _Log:

@@ -21,7 +21,7 @@ class NodeTiers:
         self._run, self._config, self._node = run, config.checkpoint, node
         self._capacity = capacity.Capacity(0, [], {})
         self._disk = capacity.Disk()
-        self._has_peer = config.launcher.nodes + config.launcher.spares > 1
+        self._has_peer = config.launcher.all_nodes > 1
         self._replicas: dict[tuple[Key, int], JsonDict] = {}  # the replicas that the copier holds, by key and rank
         self.slots = Slots()
         self.scratch = Scratch(self._config.local.dir, node.name, run, launch)

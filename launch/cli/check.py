@@ -4,11 +4,11 @@ import json
 import statistics
 from argparse import ArgumentParser
 from dataclasses import replace
-from typing import Any
 
 from keepstep.launch import schedulers
 from keepstep.launch.cli import config_help
 from keepstep.launch.drill import trial
+from keepstep.launch.leader.health.node_test import Finding
 from keepstep.launch.monitoring import format
 from keepstep.launch.remote import owner
 from keepstep.trainer.config import Config
@@ -30,17 +30,17 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
     with trial.home(config, "check") as home:
         folder = trial.prepare(home / "check", config)
         trial.run_to_finish(folder, "The check did not finish")
-        findings = json.loads((folder.path / "check.json").read_text())
-    findings.sort(key=lambda finding: finding[0])
-    rows = [(node, test, "ok" if passed else "FAILED", figure) for node, test, passed, figure, _ in findings]
+        findings = [Finding(*fields) for fields in json.loads((folder.path / "check.json").read_text())]
+    findings.sort(key=lambda finding: finding.node)
+    rows = [(found.node, found.test, "ok" if found.passed else "FAILED", found.figure) for found in findings]
     print(format.table([("node", "test", "result", "figure"), *rows]))
-    failed = sorted({node for node, _, passed, *_ in findings if not passed})
+    failed = sorted({found.node for found in findings if not found.passed})
     print(f"\nMeasured, for `keepstep plan`: {_for_plan(config, findings)}")
     print(f"\nFailed: {' '.join(failed)}" if failed else "\nAll passed.")
     return int(bool(failed))
 
 
-def _for_plan(config: Config, findings: list[Any]) -> str:
+def _for_plan(config: Config, findings: list[Finding]) -> str:
     """The median node's rates, as overrides. Each worker has its own NIC, and all nodes write to storage at once."""
     to_gbit_per_worker = 8e-9 / config.resolved.procs_per_node / config.plan.fabric_efficiency
     scales = {
@@ -49,6 +49,6 @@ def _for_plan(config: Config, findings: list[Any]) -> str:
         "local tier": ("plan.disk_gb_s", 1e-9),
         "shared tier": ("plan.storage_gb_s", 1e-9 * config.launcher.nodes),
     }
-    rates = {test: [rate for _, name, passed, _, rate in findings if name == test and passed] for test in scales}
+    rates = {test: [found.rate for found in findings if found.test == test and found.passed] for test in scales}
     medians = {key: statistics.median(rates[test]) * scale for test, (key, scale) in scales.items() if rates[test]}
     return " ".join(f"{key}={value:.4g}" for key, value in medians.items())

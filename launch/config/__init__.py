@@ -126,6 +126,15 @@ class Launcher:
     share_gpus: bool = False
 
     @property
+    def all_nodes(self) -> int:
+        """The number of nodes that a job asks for, with its spares."""
+        return self.nodes + self.spares
+
+    @property
+    def fewest_nodes(self) -> int:
+        return self.min_nodes or self.nodes
+
+    @property
     def gpus(self) -> int:
         return int((self.gpus_per_node or "0").rpartition(":")[2])
 

@@ -30,7 +30,7 @@ def drill(home: Path, config: LaunchConfig, report_file: Path | None) -> None:
     print(f"Training {faults.STEPS} steps undisturbed ...", file=sys.stderr)
     undisturbed = _train_undisturbed(home / "undisturbed", config)
     steps = script.steps_of(undisturbed) if is_script else faults.STEPS
-    single_node = config.launcher.nodes + config.launcher.spares == 1
+    single_node = config.launcher.all_nodes == 1
     schedule = faults.schedule(steps, flips)
     planting = f"from keepstep.launch.drill import faults\nfaults.plant({single_node}, {steps}, {flips})\n"
     faulty = _prepare(home / "faults", config, steps, planting)

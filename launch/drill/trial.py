@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from keepstep.errors import RunError, UserError
+from keepstep.errors import RunError, UserError, warn
 from keepstep.launch import schedulers
 from keepstep.launch.config import LaunchConfig, Wandb
 from keepstep.launch.monitoring import status
@@ -95,6 +95,6 @@ def run_to_end(folder: RunFolder) -> dict[str, object]:
             time.sleep(0.5)
     except KeyboardInterrupt:
         if (last := jobs.latest(folder)) and last.id and not scheduler.cancel(last):
-            print(f"Warning: Job {last.id} could not be cancelled.", file=sys.stderr)
+            warn(f"Job {last.id} could not be cancelled.")
         raise
     return status.describe(folder)

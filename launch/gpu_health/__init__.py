@@ -4,13 +4,12 @@ import logging
 import time
 from collections.abc import Callable
 
-from keepstep.launch.gpu_health import nvidia
 from keepstep.launch.gpu_health.nvidia import card as card
 from keepstep.launch.gpu_health.nvidia import gpus as gpus
 from keepstep.launch.gpu_health.nvidia import handle as handle
 from keepstep.launch.gpu_health.nvidia import older_than as older_than
 from keepstep.launch.gpu_health.nvidia import without_fp8 as without_fp8
-from keepstep.run.files import JsonDict
+from keepstep.protocol.messages import Unhealthy
 
 log = logging.getLogger(__name__)
 
@@ -18,27 +17,16 @@ _POLL_SECONDS = 20
 _POLLS = 3  # bad polls in a row before a report, so that brief throttling does not move the run
 
 
-def gpu_problems() -> list[str]:
-    """The problems that one reading of the NVIDIA GPUs shows.
-
-    `node.NodeGpus` also detects what has changed since the job began.
-    """
-    readings = {name: reading for name in gpus() if (reading := nvidia.read(name))}
-    return [
-        f"GPU {name} {problem}" for name, reading in readings.items() for problem in reading.faults + reading.slowdowns
-    ]
-
-
-def watch(report: Callable[[JsonDict], None], find_problems: Callable[[], list[str]] | None = None) -> None:
+def watch(report: Callable[[Unhealthy], None], find_problems: Callable[[], list[str]]) -> None:
     """Polls forever, and reports problems that persist."""
     in_a_row = 0
     while True:  # keep polling even if NVML shows no GPU, since that error may be transient
         time.sleep(_POLL_SECONDS)
         try:
-            problems = (find_problems or gpu_problems)()
+            problems = find_problems()
         except Exception as error:  # pynvml raises more than its own errors, and one must not end the watch
             log.warning("Could not read the GPUs' health: %r. Trying again in %s s.", error, _POLL_SECONDS)
             continue
         in_a_row = in_a_row + 1 if problems else 0
         if in_a_row >= _POLLS:
-            report({"cause": "; ".join(problems), "settle": 1.5 * _POLL_SECONDS})
+            report(Unhealthy("; ".join(problems), settle_seconds=1.5 * _POLL_SECONDS))

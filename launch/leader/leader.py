@@ -184,12 +184,8 @@ class Leader:
         self.services.close_exporters(wait=bool(end and end.state in jobs.ENDED))
         record.hook.close()
         scheduler = self.alarms.scheduler
-        if (
-            end
-            and self.allocation.managed
-            and (has_lost_nodes or scheduler.status.preempted)
-            and not scheduler.requeued
-        ):
+        may_stay_allocated = end and self.allocation.managed and (has_lost_nodes or scheduler.status.preempted)
+        if may_stay_allocated and not scheduler.requeued:
             self.nodes.wait_until_gone(5)
             self.allocation.cancel()
 

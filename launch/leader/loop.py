@@ -41,6 +41,7 @@ from keepstep.protocol import messages
 from keepstep.run import files, journal, storage
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
+from keepstep.utils import units
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class Loop:
         self._waiter, self._alarms = leader.waiter, leader.alarms
         self.claimer = Claimer(run, term, self._nodes, self._allocation, self._waiter, self._expect_attempt)
         self.context: Context | None = None  # from the first claim on
-        has_other_nodes = config.launcher.nodes + config.launcher.spares > 1
+        has_other_nodes = config.launcher.all_nodes > 1
         self.may_blame = has_other_nodes or schedulers.get(config.launcher.kind).has_queue
         self._spare_checks = SpareChecks(config, self._nodes, self._alarms.nodes)
         self._unwritten: list[JsonDict] = []  # metrics and events that the previous leader may not have written
@@ -171,8 +172,7 @@ class Loop:
         self._nodes.set_roster(state.roster)
 
     def retry(self, what: str, operation: Callable[[], T]) -> T:
-        """Repeats an operation on the run folder until its storage works."""
-        return self._waiter.retry(what, partial(self._run.while_mounted, operation), final=())
+        return self._run.retry(self._waiter, what, operation)
 
     def _last_step(self) -> int:
         rows = self.retry("reading the metrics", partial(journal.tail, self._run.metrics))
@@ -186,7 +186,7 @@ class Loop:
         lost = tuple(node for node in roster if node not in self._nodes.members)
         if not lost:
             return None
-        cause = f"Lost contact with {', '.join(lost[:8])}"
+        cause = f"Lost contact with {units.show_names(lost)}"
         return Failure("lost", step, cause, lost, unnoticed=self._config.node_timeout)
 
     def _limits(self) -> policy.Limits:
@@ -197,7 +197,7 @@ class Loop:
             state = self.retry("reading state.json", partial(files.read_json, self._run.state))
         return policy.Limits(
             nodes=launcher.nodes,
-            fewest=min(launcher.nodes, max(launcher.min_nodes or launcher.nodes, state.get("fewest_nodes", 1))),
+            fewest=min(launcher.nodes, max(launcher.fewest_nodes, state.get("fewest_nodes", 1))),
             max_restarts=rules.max_restarts,
             max_skipped=rules.max_skipped_batches,
             skip_spikes=rules.skip_spikes,
@@ -219,10 +219,8 @@ class Loop:
         if self.context:
             self.context = replace(self.context, attempt=attempt, claim=number, recovery=state)
         else:
-            record, storage_parts = (
-                self.open_record(number),
-                (self._waiter, self._leader.outages, self._leader.exclusions),
-            )
+            record = self.open_record(number)
+            storage_parts = self._waiter, self._leader.outages, self._leader.exclusions
             self.context = Context(run, self._config, self._nodes, record, attempt, number, state, *storage_parts)
         return self.context
 
@@ -240,8 +238,7 @@ class Loop:
         return record
 
     def _announce_job(self, record: Record, nodes: tuple[str, ...]) -> None:
-        names = ", ".join(nodes[:8]) + (", ..." if len(nodes) > 8 else "")
-        text = f"Job {self._allocation.id or self._term.job} has started on {names}."
+        text = f"Job {self._allocation.id or self._term.job} has started on {units.show_names(nodes)}."
         record.event("job_started", text, job=self._term.job, since=_AGENT_STARTED)
 
     def _start_watching(self, context: Context, assembly: Assembly) -> None:

@@ -2,10 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
 
 from keepstep.errors import UserError
 from keepstep.launch import schedulers
@@ -26,8 +24,6 @@ from keepstep.run.storage import Waiter
 from keepstep.utils import clock
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class Rendezvous:
     def take_over(self) -> Assembly | None:
         """Takes over from an earlier leader of the same round. Returns None if no attempt was claimed in this round."""
         term, nodes, timeout = self._term, self._nodes, self._config.node_timeout
-        if not (claim := self._read("reading the last attempt", self._last_claim)):
+        if not (claim := self._run.retry(self._waiter, "reading the last attempt", self._last_claim)):
             return None
         roster = set(claim.recovery.roster)
         missing = {node: address for node, address in claim.invitations.items() if node not in nodes.members}
@@ -78,7 +74,7 @@ class Rendezvous:
         launcher, timeout = self._config.launcher, self._config.node_timeout
         expected = self._allocation.expected_nodes(launcher)
         if self._allocation.replaces_nodes and not self._config.resolved.check_only:
-            self._await(launcher.min_nodes or launcher.nodes, expected, math.inf)
+            self._await(launcher.fewest_nodes, expected, math.inf)
             self._await(launcher.nodes, expected, 3 * timeout)
             errors = self._await(expected, expected, timeout)  # a spare that comes later joins the running job
         else:
@@ -96,7 +92,9 @@ class Rendezvous:
         run, config = self._run, self._config
         present, absent = self.gather()
         rewind = config.resolved.rewind
-        state, failure = self._read("reading the last job's record", partial(_inherit, run, self._term.job, rewind))
+        state, failure = self._run.retry(
+            self._waiter, "reading the last job's record", partial(_inherit, run, self._term.job, rewind)
+        )
         excluded = self._exclusions.entries()
         unfit = NodeTest(config, self._nodes, "job_start").run(present)
         log.info("Joined: %s. Absent: %s. Failed the preflight check: %s.", present, absent, unfit)
@@ -117,14 +115,10 @@ class Rendezvous:
             failure = Failure("unfit", step, cause, (*unfit, *absent), excused=excused, listed=listed)
         return Assembly(state, None, failure, tolerated)
 
-    def _read(self, what: str, read: Callable[[], T]) -> T:
-        return self._waiter.retry(what, partial(self._run.while_mounted, read), final=())
-
     def _last_claim(self) -> Claim | None:
         run, term = self._run, self._term
         claim = next((c for c in claims.newest_first(run) if (c.job, c.round) == (term.job, term.round)), None)
-        state = files.read_json(run.state)
-        ended = state.get("job") == term.job and state["state"] in jobs.ENDED
+        ended = jobs.recorded_state(run, term.job) in jobs.ENDED
         if claim and (ended or claim.action != "restart" or claims.superseded(run, claim.number)):
             raise Outvoted(f"the job has gone on or ended after attempt {claim.number}")
         return claim
@@ -137,7 +131,7 @@ class Rendezvous:
             if len(self._nodes.members) >= min(count, expected - len(errors)):
                 break
             read = partial(agent_errors.read, self._run, self._term.job, self._term.round)
-            errors = self._read("reading the agents' errors", read)
+            errors = self._run.retry(self._waiter, "reading the agents' errors", read)
             # If half of the agents fail, the cause is the cluster or the config, and another job would fail too.
             if len(errors) >= expected / 2:
                 raise UserError(errors[min(errors)])
@@ -150,7 +144,7 @@ def _inherit(run: RunFolder, job: int, rewind: Rewind | None) -> tuple[RecoveryS
     A job that the user has launched forgets past failures and strikes. It keeps only the skipped batches, the accepted
     loss spikes and the tainted steps.
     """
-    last, step = next(claims.newest_first(run), Claim()), files.read_json(run.state).get("best_step", 0)
+    last, step = claims.latest(run), files.read_json(run.state).get("best_step", 0)
     if last.job != job and jobs.read(run, job).follows_step is None:
         passed = max((row.get("samples") or 0 for row in journal.tail(run.metrics)), default=0)
         accepted, tainted = last.recovery.accepted, last.recovery.tainted

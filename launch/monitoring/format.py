@@ -105,8 +105,7 @@ def _goodput(status: JsonDict) -> str:
 def _nodes(status: JsonDict) -> str:
     names, samples = sorted({worker["node"] for worker in status["workers"]}), status["nodes"]
     count = len(status["workers"])
-    shown = [*names[:8], "..."] if len(names) > 8 else names
-    text = f"{count} {'workers' if count > 1 else 'worker'} on {', '.join(shown)}"
+    text = f"{count} {'workers' if count > 1 else 'worker'} on {units.show_names(names)}"
     if spares := len(samples.keys() - set(names) - set(status["excluded_nodes"])):
         text += f"; {spares} spare"
     heat = [(samples[n]["celsius"], n) for n in names if samples.get(n, {}).get("celsius") is not None]

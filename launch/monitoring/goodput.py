@@ -27,16 +27,8 @@ CAUSES = {
 }
 _LOST = ("replayed", "queue", "compile", "detection", "restart")  # the causes that count toward an incident's cost
 _LISTED_EVENTS = (
-    *(
-        "failed",
-        "warning",
-        "node_slow",
-        "spare_lost",
-        "batch_skipped",
-        "checkpoint_failed",
-        "checkpoint_damaged",
-        "no_room",
-    ),
+    *("failed", "warning", "node_slow", "spare_lost", "batch_skipped"),
+    *("checkpoint_failed", "checkpoint_damaged", "no_room"),
     *("storage_unavailable", "storage_available", "handover", "suspended"),
     *("spare_joined", "grown", "mismatch"),
 )

@@ -57,10 +57,8 @@ class History:
                 entry["clock"] = sum(ledger.seconds.values()) - ledger.seconds["queue"] - ledger.seconds["stopped"]
                 del flat[_offset_of_step(flat, entry["step"]) :]  # a replay replaces this and later steps
                 flat += (np.nan if (value := entry.get(key)) is None else value for key in _KEYS)
-        self.incidents, self.steps = (
-            ledger.incidents,
-            dict(zip(_KEYS, np.reshape(flat, (-1, len(_KEYS))).T, strict=True)),
-        )
+        self.incidents = ledger.incidents
+        self.steps = dict(zip(_KEYS, np.reshape(flat, (-1, len(_KEYS))).T, strict=True))
         self.starts = [event for event in self.events if event["kind"] in ("start", "resume")]
         self.starts = self.starts or [event for event in self.events if event["kind"] == "script_started"]
         self.samples: defaultdict[str, list[JsonDict]] = defaultdict(list)
@@ -114,8 +112,12 @@ class History:
                 self._named[key][0].append(row["step"])
                 self._named[key][1].append(value)
 
+    def values(self, key: str) -> Array:
+        """A metric's values, without the steps that lack it."""
+        return self.steps[key].compress(~np.isnan(self.steps[key]))
+
     def median(self, key: str) -> float | None:
-        values = self.steps[key][~np.isnan(self.steps[key])]
+        values = self.values(key)
         return float(np.median(values)) if len(values) else None
 
     def joules(self) -> float | None:

@@ -104,7 +104,7 @@ def _results(runs: dict[str, History]) -> list[list[str]]:
 
 
 def _last(run: History, key: str) -> float | None:
-    values = run.steps[key][~np.isnan(run.steps[key])]
+    values = run.values(key)
     return float(values[-1]) if len(values) else None
 
 
@@ -130,7 +130,7 @@ def _compare(runs: dict[str, History], target: float | None, scales: bool) -> li
         reached = times[losses <= target][:1]
         comparable = [other for other in runs.values() if _workload(other) == _workload(run) and _rank_speed(other)]
         base = min(comparable, key=_ranks, default=run)
-        joules, memory = run.joules(), run.steps["memory_gib"][~np.isnan(run.steps["memory_gib"])]
+        joules, memory = run.joules(), run.values("memory_gib")
         rows.append(
             [
                 *(name, config.workload_info.layout(), str(_ranks(run))),

@@ -11,7 +11,7 @@ from keepstep.launch.monitoring import format, goodput, storage_status
 from keepstep.launch.records import agent_errors, configs, exclusions, jobs, parents, rewinds
 from keepstep.launch.schedulers.base import JobState
 from keepstep.launch.schedulers.liveness import JobWatch
-from keepstep.run import files, journal, storage
+from keepstep.run import files, journal
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
 from keepstep.utils import units
@@ -47,7 +47,8 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
     rows = rewinds.kept_rows(journal.tail(run.metrics), config)
     last, step = rows[-1] if rows else {}, rewinds.last_step(rows, config)
     evaluated = next((row for row in reversed(rows) if any(key.startswith("val_loss/") for key in row)), {})
-    tokens, parent = tokens_of(last, config), parents.read(run, config)
+    tokens = None if not last and config.resolved.rewind else config.workload_info.tokens_at(last)
+    parent = parents.read(run, config)
     recent, ledger = rows[-_RECENT:], goodput.of(run, record)
     if state != "finished" and ledger.until:
         ledger.close(time.time(), dead_since=None if live else record.get("time", 0))
@@ -99,11 +100,6 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
     }
 
 
-def tokens_of(row: JsonDict, config: LaunchConfig) -> int | None:
-    """The tokens that a run had trained at a row. None if that is unknown, as for a script."""
-    return None if not row and config.resolved.rewind else config.workload_info.tokens_at(row)
-
-
 def _about_exclusions(run: RunFolder, config: LaunchConfig) -> str | None:
     """A hint that names the excluded nodes.
 
@@ -111,7 +107,7 @@ def _about_exclusions(run: RunFolder, config: LaunchConfig) -> str | None:
     """
     if not (nodes := sorted(exclusions.of_run(run, config))):
         return None
-    names = ", ".join(nodes[:8]) + (", ..." if len(nodes) > 8 else "")
+    names = units.show_names(nodes)
     return f"The run keeps off the excluded {names}. If no others are free, see `keepstep nodes release`."
 
 
@@ -131,7 +127,7 @@ def _live_state(record: JsonDict, job_state: JobState | None, waiting_for: str |
 def _silent_end(run: RunFolder, job: jobs.Job, job_state: JobState | None, has_trained: bool) -> tuple[str, str]:
     """The state and cause of a job that is over, and has not recorded its end."""
     when = "while the run was not training, or before it could save" if has_trained else "before it could train or save"
-    if storage.exists(jobs.file(run, job.number, "stop")):
+    if jobs.is_stop_requested(run, job.number):
         return "stopped", f"Stopped {when}."
     if job_state == "cancelled":
         return "stopped", f"The job was cancelled {when}."
@@ -151,7 +147,7 @@ def _median(rows: list[JsonDict], key: str) -> float | None:
 
 def _nodes(run: RunFolder, config: LaunchConfig) -> dict[str, JsonDict]:
     """The latest telemetry sample of each node that still reports."""
-    oldest = time.time() - 3 * max(10, config.launcher.nodes + config.launcher.spares)
+    oldest = time.time() - 3 * max(10, config.launcher.all_nodes)
     return {row.pop("node"): row for row in journal.tail(run.nodes) if row["time"] > oldest}
 
 

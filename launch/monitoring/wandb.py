@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from keepstep.errors import RunError, UserError
+from keepstep.errors import RunError, UserError, warn
 from keepstep.launch.monitoring import goodput, status, wandb_id
 from keepstep.launch.records import configs, jobs, scores
 from keepstep.launch.schedulers import liveness
@@ -109,7 +109,7 @@ def _id_of(run: RunFolder) -> str:
     try:
         return wandb_id.record(run)
     except OSError as error:  # a folder that is full or read-only can still be uploaded
-        print(f"Warning: {run.path / wandb_id.FILE} was not updated ({storage.reason(error)}).", file=sys.stderr)
+        warn(f"{run.path / wandb_id.FILE} was not updated ({storage.reason(error)}).")
         return wandb_id.of(run)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from keepstep.errors import warn
 from keepstep.launch.records import jobs
 from keepstep.run import files, storage
 from keepstep.run.folder import RunFolder
@@ -87,23 +88,21 @@ def _has_left(run_id: str, folder: Path) -> bool:
     except storage.ABSENT:
         return True
     except (OSError, files.Unreadable) as error:
-        _say(f"Warning: cannot tell whether the run is still in {folder} ({storage.reason(error)}). Assuming so.")
+        warn(f"cannot tell whether the run is still in {folder} ({storage.reason(error)}). Assuming so.")
         return False
     return marker.get("id") != run_id
 
 
 def _explain(before: _Owner, now: _Owner) -> None:
     if now.id != before.id:
-        _say(
+        print(
             f"Note: {now.folder} is a copy of {before.folder}, so it gets its own W&B id, {now.id}. "
-            f'To go on with the original\'s instead, write {{"id": "{before.id}"}} into its {FILE}.'
+            f'To go on with the original\'s instead, write {{"id": "{before.id}"}} into its {FILE}.',
+            file=sys.stderr,
         )
     elif not _same_folder(before, now):
-        _say(
+        print(
             f"Note: {before.folder} no longer holds this run, so {now.folder} keeps its W&B id. "
-            f'If the original goes on elsewhere, write {{"id": "ANOTHER"}} into this folder\'s {FILE}.'
+            f'If the original goes on elsewhere, write {{"id": "ANOTHER"}} into this folder\'s {FILE}.',
+            file=sys.stderr,
         )
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -6,12 +6,11 @@ Warnings and errors also go to standard error. Threads do both writes, so loggin
 import logging
 import queue
 import sys
-import time
 from contextlib import suppress
 
 from keepstep.run.background_file import BackgroundFile
 from keepstep.run.folder import RunFolder
-from keepstep.utils import threads
+from keepstep.utils import clock, threads
 
 _FORMAT = "%(asctime)s %(levelname)s %(node)s attempt %(attempt)d %(module)s: %(message)s"
 _FLUSH_SECONDS = 2
@@ -36,9 +35,7 @@ class _Handler(logging.Handler):
             self._warnings.put(line)
 
     def flush(self) -> None:
-        deadline = time.monotonic() + _FLUSH_SECONDS
-        while (self._file.held or self._warnings.unfinished_tasks) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        clock.poll(lambda: not (self._file.held or self._warnings.unfinished_tasks), _FLUSH_SECONDS)
 
     def _print_warnings(self) -> None:
         while True:

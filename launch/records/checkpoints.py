@@ -35,7 +35,7 @@ def usable(stored: Sequence[shared.Stored], run: RunFolder, config: LaunchConfig
 
 def _not_tainted(stored: Sequence[shared.Stored], run: RunFolder, config: LaunchConfig) -> list[shared.Stored]:
     """Drops the checkpoints that a miscomputing node may have affected, unless the user has since chosen a step."""
-    claim, rewind = next(claims.newest_first(run), claims.Claim()), config.resolved.rewind
+    claim, rewind = claims.latest(run), config.resolved.rewind
     if rewind and rewind.is_asked and claim.number <= rewind.attempt:
         return list(stored)
     return [entry for entry in stored if not (entry.manifest and claim.recovery.is_tainted(*entry.manifest.key))]

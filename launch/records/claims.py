@@ -40,9 +40,13 @@ def newest_first(run: RunFolder) -> Iterator[Claim]:
         yield Claim(number, recovery=RecoveryState(**state), **given)
 
 
+def latest(run: RunFolder) -> Claim:
+    """The newest claim, or an empty one if there is none."""
+    return next(newest_first(run), Claim())
+
+
 def latest_number(run: RunFolder) -> int:
-    stems = (name.removesuffix(".json") for name in storage.names(run.attempts))
-    return max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+    return max(files.numbered(run.attempts), default=0)
 
 
 def make(run: RunFolder, claim: Claim) -> bool:

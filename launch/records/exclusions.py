@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from keepstep.errors import UserError
+from keepstep.errors import UserError, warn
 from keepstep.launch.config import LaunchConfig
 from keepstep.run import files, storage
 from keepstep.run.folder import RunFolder
@@ -71,7 +70,7 @@ def of_run(run: RunFolder, config: LaunchConfig) -> dict[str, Entry]:
     try:
         return storage.within(_READ_SECONDS, partial(read, file))
     except (UserError, OSError) as error:
-        print(f"Warning: going on without the exclusions in {file}: {storage.reason(error)}", file=sys.stderr)
+        warn(f"going on without the exclusions in {file}: {storage.reason(error)}")
         return {}
 
 

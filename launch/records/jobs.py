@@ -46,8 +46,7 @@ def read(run: RunFolder, number: int) -> Job:
 
 
 def numbers(run: RunFolder) -> list[int]:
-    stems = (name.removesuffix(".json") for name in storage.names(run.jobs) if name.endswith(".json"))
-    return sorted(int(stem) for stem in stems if stem.isdigit())
+    return files.numbered(run.jobs)
 
 
 def latest(run: RunFolder) -> Job | None:
@@ -55,6 +54,16 @@ def latest(run: RunFolder) -> Job | None:
         with suppress(FileNotFoundError):  # a launch that the scheduler refuses deletes its record
             return read(run, number)
     return None
+
+
+def recorded_state(run: RunFolder, number: int) -> str | None:
+    """The run's state in state.json, if job `number` has written it."""
+    record = files.read_json(run.state)
+    return str(record["state"]) if record.get("job") == number else None
+
+
+def is_stop_requested(run: RunFolder, number: int) -> bool:
+    return storage.exists(file(run, number, "stop"))
 
 
 def create(run: RunFolder, number: int, **details: str | float | dict[str, str] | None) -> Job:

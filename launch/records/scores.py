@@ -7,7 +7,7 @@ import json
 import time
 from collections.abc import Mapping
 
-from keepstep.run import files, storage
+from keepstep.run import files
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
 
@@ -17,16 +17,11 @@ FORMAT = 1
 def add(run: RunFolder, step: int, scores: Mapping[str, float]) -> None:
     run.scores.mkdir(exist_ok=True)
     text = json.dumps({"format": FORMAT, "time": time.time(), "step": step, "scores": scores})
-    number = 1 + max(_numbers(run), default=0)
+    number = 1 + max(files.numbered(run.scores), default=0)
     while not files.create(run.scores / f"{number:06d}.json", text):
         number += 1
 
 
 def read(run: RunFolder, skip: int = 0) -> list[JsonDict]:
     """The records, oldest first, after the first `skip`."""
-    return [files.read_json(run.scores / f"{number:06d}.json") for number in _numbers(run)[skip:]]
-
-
-def _numbers(run: RunFolder) -> list[int]:
-    stems = (name.removesuffix(".json") for name in storage.names(run.scores))
-    return sorted(int(stem) for stem in stems if stem.isdecimal())
+    return [files.read_json(run.scores / f"{number:06d}.json") for number in files.numbered(run.scores)[skip:]]

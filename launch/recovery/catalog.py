@@ -18,13 +18,8 @@ NEARNESS = ("memory", "peer", "local", "replica", "shared")
 
 
 class Catalog:
-    def __init__(
-        self, held_files: Mapping[str, Sequence[JsonDict]], stored: Sequence[tuple[Path, Manifest]], attempt: int
-    ) -> None:
-        """`held_files` lists each node's files in memory and on its disk.
-
-        `stored` lists the shared tier's checkpoints.
-        """
+    def __init__(self, held_files: Mapping[str, Sequence[JsonDict]], attempt: int) -> None:
+        """`held_files` lists each node's files in memory and on its disk."""
         self._stored: dict[Key, Path] = {}
         self._held: dict[Key, dict[int, list[tuple[str, JsonDict]]]] = defaultdict(lambda: defaultdict(list))
         # Manifest parts by key and rank. They stay plain JSON, since few are ever needed.
@@ -42,9 +37,9 @@ class Catalog:
         self._whole = {key: count for key, count in ranks.items() if len(self._parts[key]) == count}
         self._manifests: dict[Key, Manifest] = {}
         self._indexes: dict[Key, FileIndex] = {}
-        self.add_stored(stored)
 
     def add_stored(self, stored: Sequence[tuple[Path, Manifest]]) -> None:
+        """Adds the shared tier's checkpoints."""
         self._stored |= {manifest.key: path for path, manifest in stored}
         self._manifests |= {manifest.key: manifest for _, manifest in stored if manifest.whole}
         self._whole |= {manifest.key: manifest.ranks for _, manifest in stored if manifest.whole}

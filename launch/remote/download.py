@@ -12,7 +12,7 @@ from pathlib import Path
 from keepstep.checkpoint import manifest as manifests
 from keepstep.checkpoint import reader, shared
 from keepstep.checkpoint.manifest import Manifest
-from keepstep.errors import CorruptCheckpointError, UserError
+from keepstep.errors import CorruptCheckpointError, UserError, warn
 from keepstep.launch.config import LaunchConfig, Rewind
 from keepstep.launch.records import checkpoints, claims, configs, jobs, state
 from keepstep.launch.remote import owner, records
@@ -159,7 +159,7 @@ def restore(remote: RemoteRun, run: RunFolder, step: int | None) -> LaunchConfig
         try:
             remote.fetch(run, earlier)
         except CorruptCheckpointError as error:
-            print(f"Warning: going on without step {earlier.step}: {error}.", file=sys.stderr)
+            warn(f"going on without step {earlier.step}: {error}.")
     last = files.read_json(run.state)
     has_finished = manifest.final and last.get("state") == "finished"
     end = {} if has_finished else {"state": "stopped", "cause": f"Restored step {manifest.step} from {remote.url}."}
@@ -170,9 +170,7 @@ def restore(remote: RemoteRun, run: RunFolder, step: int | None) -> LaunchConfig
         return config
     if newest.settings != manifest.settings:
         change = f"the run's settings were changed between steps {manifest.step} and {newest.step}"
-        print(
-            f"Warning: {change}. It goes on with those in {run.config_file}. This changes the result.", file=sys.stderr
-        )
+        warn(f"{change}. It goes on with those in {run.config_file}. This changes the result.")
     rewind = Rewind(claims.latest_number(run), manifest.step, manifest.samples)  # abandons the later checkpoints
     return replace(config, resolved=replace(config.resolved, rewind=rewind))
 
@@ -187,11 +185,11 @@ def _is_begun(remote: RemoteRun, run: RunFolder) -> bool:
 def _fetch_newest_good(remote: RemoteRun, run: RunFolder, history: Sequence[Manifest]) -> Manifest:
     for step, problem in remote.damaged().items():
         if not (history and history[-1].step > step):
-            print(f"Warning: step {step} is damaged: {problem}.", file=sys.stderr)
+            warn(f"step {step} is damaged: {problem}.")
     for manifest in reversed(history):
         try:
             remote.fetch(run, manifest)
             return manifest
         except CorruptCheckpointError as error:
-            print(f"Warning: step {manifest.step} is damaged: {error}.", file=sys.stderr)
+            warn(f"step {manifest.step} is damaged: {error}.")
     raise CorruptCheckpointError(f"No checkpoint in {remote.url} is good.")

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import sys
 import uuid
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-from keepstep.errors import UserError
+from keepstep.errors import UserError, warn
 from keepstep.launch.records import configs
 from keepstep.launch.remote import store
 from keepstep.launch.remote.bucket import Bucket, BucketError
@@ -80,7 +79,7 @@ def check(url: str, run: RunFolder, takes_over: bool = False) -> bool:
         is_known = run.exists() and configs.read(run).checkpoint.remote.url == url and not takes_over
         if not is_known or (isinstance(error, BucketError) and error.is_refusal):
             raise UserError(f"{problem} Check the bucket's name, the endpoint and the credentials.") from None
-        print(f"Warning: {problem} The run uploads once it is back.", file=sys.stderr)
+        warn(f"{problem} The run uploads once it is back.")
         return False
     return True
 

@@ -130,7 +130,10 @@ class Allocation:
     # The scheduler starts an agent in place of each that ends, as Kubernetes does. If so, SIGTERM concerns only the
     # node that gets it, a rendezvous has no time limit, and the run continues in a new round of the same job.
     replaces_nodes = False
+    # The signals that mean "save and go on in a new job". Any other means "save and stop".
+    warning_signals: tuple[str, ...] = ("SIGUSR1", "SIGUSR2")
     id: str | None = None
+    cluster: str | None = None  # None: the scheduler's default
     deadline = math.inf  # the time limit when the job began, in Unix time
 
     # What the scheduler says of this process. The flags of `keepstep agent` take precedence.
@@ -144,19 +147,11 @@ class Allocation:
     array_task = 0
 
     def expected_nodes(self, launcher: Launcher) -> int:
-        return launcher.nodes + launcher.spares
+        return launcher.all_nodes
 
     def node_names(self) -> list[str]:
         """All of the job's nodes, if they are known before their agents join."""
         return []
-
-    def record_fields(self) -> dict[str, str | None]:
-        """The fields to store, besides the kind and id, in the record of a job that the user has started by hand."""
-        return {}
-
-    def is_warning(self, signal_name: str) -> bool:
-        """Whether this signal means "save and go on in a new job". Any other means "save and stop"."""
-        return signal_name in ("SIGUSR1", "SIGUSR2")
 
     def status(self, tries: int = 1) -> JobStatus | None:
         """The job's current status, or None if the scheduler does not answer."""

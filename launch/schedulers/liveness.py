@@ -52,8 +52,7 @@ def refuse_if_live(run: RunFolder) -> Job | None:
     deadline = time.monotonic() + _LEAVING_SECONDS
     pause = 0.2
     while (job := jobs.latest(run)) and is_live(run, job):
-        state = files.read_json(run.state)
-        is_leaving = state.get("job") == job.number and state["state"] in jobs.ENDED
+        is_leaving = jobs.recorded_state(run, job.number) in jobs.ENDED
         if not is_leaving or time.monotonic() > deadline:
             raise jobs.already_live(run, job)
         time.sleep(pause)
@@ -92,9 +91,8 @@ class JobWatch:
         job = jobs.latest(self._run)
         if not job or not job.id or not schedulers.get(job.kind).has_queue:
             return Sighting(live(self._run))
-        state = files.read_json(self._run.state)
-        has_started = state.get("job") == job.number
-        is_leaving = has_started and state["state"] in (*jobs.ENDED, "queued")
+        state = jobs.recorded_state(self._run, job.number)
+        has_started, is_leaving = state is not None, state in (*jobs.ENDED, "queued")
         shown = job.number, job.id, has_started, is_leaving
         if shown != self._shown:
             self._shown = shown

@@ -53,7 +53,7 @@ def launcher_rules(config: LaunchConfig) -> Iterator[Rule]:
     yield Rule("launcher", ("gpus_per_node",), needs, cluster or on_those_gpus)
     yield Rule("checkpoint", ("on_commit_timeout",), "checkpoint.on_commit", bool(config.checkpoint.on_commit))
     yield Rule("checkpoint.remote", ("every", "keep"), "checkpoint.remote.url", bool(config.checkpoint.remote.url))
-    peer, has_peer = config.checkpoint.peer, launcher.nodes + launcher.spares > 1
+    peer, has_peer = config.checkpoint.peer, launcher.all_nodes > 1
     if peer.every != "never":
         yield Rule("checkpoint.peer", ("every", "network_share"), "a second node or a spare", has_peer)
         needs = "a checkpoint.memory.every other than never"

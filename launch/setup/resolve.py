@@ -2,12 +2,11 @@
 
 import os
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from keepstep.errors import UserError
+from keepstep.errors import UserError, warn
 from keepstep.launch import gpu_health, schedulers
 from keepstep.launch.config import LaunchConfig
 from keepstep.launch.config.urls import is_url
@@ -26,7 +25,7 @@ def resolve(config: C) -> C:
     hooks = {"recovery.on_event": config.recovery.on_event, "checkpoint.on_commit": config.checkpoint.on_commit}
     for key, hook in hooks.items():
         if hook and not shutil.which(hook[0]):
-            print(f"Warning: {key} names {hook[0]}, which is not found on this machine.", file=sys.stderr)
+            warn(f"{key} names {hook[0]}, which is not found on this machine.")
     if listed:
         exclusions.read(Path(listed))
     return replace(config, resolved=replace(config.resolved, procs_per_node=_procs_per_node(config), exclusions=listed))
@@ -63,7 +62,7 @@ def _procs_per_node(config: LaunchConfig) -> int:
     if is_local and launcher.share_gpus and device != "cpu" and gpu_health.gpus():
         return launcher.procs_per_node or config.workload.fewest_procs()
     if is_local and device != "cpu":
-        gpus = len(gpu_health.gpus()) // (launcher.nodes + launcher.spares)
+        gpus = len(gpu_health.gpus()) // launcher.all_nodes
     procs = launcher.procs_per_node or gpus or config.workload.fewest_procs()
     if procs > gpus and (gpus or (is_local and (device == "cuda" or (device == "auto" and gpu_health.gpus())))):
         raise UserError(

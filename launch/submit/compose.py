@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from keepstep import conf
-from keepstep.errors import UserError, suggest
+from keepstep.errors import UserError, suggest, warn
 from keepstep.launch.config import LaunchConfig, schema, urls
 from keepstep.launch.config.schema import key_of
 from keepstep.trainer.config import Config, synonyms
@@ -178,7 +178,7 @@ def _parsed(text: str) -> Any:
 def _warn_of_shadowed_files(folder: Path) -> None:
     for path in folder.glob("*/*.yaml"):
         if (_CONF / path.relative_to(folder)).exists():
-            print(f"Warning: {path} is ignored, since keepstep has one of that name. Rename it.", file=sys.stderr)
+            warn(f"{path} is ignored, since keepstep has one of that name. Rename it.")
 
 
 @contextmanager

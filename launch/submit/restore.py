@@ -1,11 +1,10 @@
 """Makes a run folder from a run's remote tier, for `keepstep resume URL`."""
 
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from keepstep.errors import UserError
+from keepstep.errors import UserError, warn
 from keepstep.launch.config import LaunchConfig
 from keepstep.launch.records import configs, project
 from keepstep.launch.remote import download
@@ -54,6 +53,6 @@ def _with_project(run: RunFolder, config: LaunchConfig) -> LaunchConfig:
 
     Path(moved(folder)).mkdir(parents=True, exist_ok=True)
     command = resolved.script if resolved.script[0] == "-m" else [moved(Path(resolved.script[0])), *resolved.script[1:]]
-    print(f"Warning: {folder} is not here, so the script runs in {moved(folder)}, with only its code.", file=sys.stderr)
+    warn(f"{folder} is not here, so the script runs in {moved(folder)}, with only its code.")
     resolved = replace(resolved, script=command, script_folder=moved(folder), script_project=str(stand_in))
     return replace(config, resolved=resolved)

@@ -54,7 +54,7 @@ def carry_out(context: Context, failure: Failure, plan: Plan) -> None:
 
 def record_growth(context: Context, added: Sequence[str]) -> None:
     count = f"{len(context.recovery.active)} of {context.config.launcher.nodes} nodes"
-    context.record.event("grown", f"Going on with {count}, now with {', '.join(added[:8])}.", nodes=added)
+    context.record.event("grown", f"Going on with {count}, now with {units.show_names(added)}.", nodes=added)
 
 
 def record_lost_spares(context: Context, failure: Failure, plan: Plan) -> None:

@@ -11,6 +11,7 @@ from keepstep.launch.leader.state.context import Context
 from keepstep.launch.recovery import mismatches
 from keepstep.launch.recovery.policy import Dispute, Failure, RecoveryState
 from keepstep.protocol import messages
+from keepstep.utils import units
 
 
 class Arbiter:
@@ -72,8 +73,9 @@ def _judge(report: messages.Mismatch, state: RecoveryState, per_node: int) -> mi
 
 
 def _cause(report: messages.Mismatch, finding: mismatches.Finding) -> str:
-    names = ", ".join(finding.involved[:8]) + (", ..." if len(finding.involved) > 8 else "")
-    return f"At step {report.step}, {report.what} that should be the same differ, on {names}"
+    return (
+        f"At step {report.step}, {report.what} that should be the same differ, on {units.show_names(finding.involved)}"
+    )
 
 
 def _undecided(report: messages.Mismatch, finding: mismatches.Finding) -> Failure:

@@ -169,9 +169,8 @@ class Attempt:
                 case _ if message.attempt != self._context.attempt:  # from an earlier attempt or a dismissed node
                     pass
                 case messages.CheckpointCorrupt() if self._resume:
-                    if self._nodes.members.keys() >= set(
-                        self._roster.state.roster
-                    ):  # a lost spare may have had a good copy
+                    # A lost spare may have had a good copy.
+                    if self._nodes.members.keys() >= set(self._roster.state.roster):
                         self._resume.mark_corrupt(message.cause)
                     return None
                 case messages.WorkerStopped():
@@ -337,7 +336,11 @@ class Attempt:
         log.info("There has been %s. The positions of the ranks that answer: %s.", how, positions)
         stuck = self._stuck_ranks(positions)
         nodes = tuple(dict.fromkeys(self._active[rank // self._per_node] for rank in stuck))
-        who = f"Rank {', '.join(map(str, stuck[:8]))} on {', '.join(nodes[:8])} is stuck" if stuck else "All ranks wait"
+        who = (
+            f"Rank {', '.join(map(str, stuck[:8]))} on {units.show_names(nodes)} is stuck"
+            if stuck
+            else "All ranks wait"
+        )
         cause = f"{who}: {how} (each rank's stack is in its log)"
         return Failure("hang", self.step, cause, nodes, unnoticed=time.monotonic() - since)
 

@@ -16,7 +16,7 @@ from keepstep.launch.leader.watch.alarms import Alarms
 from keepstep.launch.recovery import policy
 from keepstep.launch.recovery.policy import Failure, RecoveryState
 from keepstep.protocol import messages
-from keepstep.utils import clock
+from keepstep.utils import clock, units
 
 # How long to wait before dropping a lost spare, in node timeouts. If it is really the leader that is cut off, the other
 # nodes also fall silent within this time.
@@ -54,7 +54,7 @@ class Roster:
         if self._lost:
             if clock.since(self._last_lost_at) >= _SETTLE * self._context.config.node_timeout:
                 lost, self._lost = tuple(self._lost), []
-                cause = f"Lost contact with the spare {', '.join(lost[:8])}"
+                cause = f"Lost contact with the spare {units.show_names(lost)}"
                 self._drop(Failure("lost", step, cause, lost, listed=self._alarms.nodes.signalled(lost)))
             return
         for node, departure in self._alarms.nodes.leaving.items():
@@ -105,7 +105,7 @@ class Roster:
         for node in fit:
             record.event("spare_joined", f"{node} has joined as a spare. Spares: {len(self.state.spares)}.", node=node)
         config = self._context.config
-        if config.checkpoint.replicates and config.launcher.nodes + config.launcher.spares == 1:
+        if config.checkpoint.replicates and config.launcher.all_nodes == 1:
             record.event(
                 "warning", "The job began with one node, so it has no peer tier. launcher.spares=1 gives it one."
             )

@@ -80,10 +80,9 @@ class Exporters:
             self._closing.wait(_RETRY_SECONDS)
 
     def _wait_for(self, helper: "subprocess.Popen[bytes]") -> int:
-        while not self._given_up.wait(0.1) and not os.waitid(
-            os.P_PID, helper.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
-        ):
-            pass
+        while not self._given_up.wait(0.1):
+            if os.waitid(os.P_PID, helper.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                break
         # Kill the whole group, which includes W&B's service process. The helper is not reaped yet, so its pid cannot
         # have been reused.
         os.killpg(helper.pid, signal.SIGKILL)

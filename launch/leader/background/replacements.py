@@ -28,7 +28,7 @@ class Replacements:
         members = nodes.members
         in_job = nodes.roster | members.keys()
         return Vacancies(
-            missing=launcher.nodes + launcher.spares - len(in_job),
+            missing=launcher.all_nodes - len(in_job),
             lost=context.lost.copy(),
             avoid={*in_job, *context.departed, *context.exclusions.entries()},
             joined={member.guest_job for member in members.values() if member.guest_job},

@@ -29,7 +29,7 @@ class ResumePoint:
         self._peers = {name: member.replicas for name, member in nodes.members.items()}
         replies = nodes.ask(dict.fromkeys(context.recovery.roster, messages.ListHeldFiles()))
         held_files = {node: list(filter(self._counts, reply.unpacked())) for node, reply in replies.items()}
-        self.catalog = Catalog(held_files, [], context.claim)
+        self.catalog = Catalog(held_files, context.claim)
         self.manifest = self.catalog.newest(corrupt.keys())
         had = context.record.state["checkpoints"].get("shared")
         last = context.recovery.failures[-1:]

@@ -35,10 +35,8 @@ _RECORDS_SECONDS = 120
 class Uploads:
     def __init__(self, context: Context) -> None:
         self._context, self._record = context, context.record
-        self._url, self._every = (
-            str(context.config.checkpoint.remote.url),
-            units.every(context.config.checkpoint.remote.every),
-        )
+        self._url = str(context.config.checkpoint.remote.url)
+        self._every = units.every(context.config.checkpoint.remote.every)
         self._closed, self._ending = threading.Event(), threading.Event()
         self._uploader: Uploader | None = None
         self._began_at = clock.now()  # when the last successful upload began

@@ -54,10 +54,7 @@ class ExclusionList:
 
     def flush(self) -> bool:
         """Waits a moment for the changes to be written. Returns whether they are."""
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while self._changes and time.monotonic() < deadline:
-            time.sleep(0.02)
-        return not self._changes
+        return clock.poll(lambda: not self._changes, _WAIT_SECONDS)
 
     def close(self) -> None:
         self._closed = True

@@ -1,6 +1,7 @@
 """Tracks which nodes are waiting for storage, and decides when that is an outage to report.
 
 An agent repeats its report for as long as it waits, so a wait ends when the reports do. The leader's own waits come
+from keepstep.utils import units
 from its `waiter`.
 """
 
@@ -98,8 +99,7 @@ class Outages:
             return None
         longest = max(waits.values(), key=lambda wait: wait.heard - wait.since)
         nodes = sorted({node or self._node for node in waits})
-        where = ", ".join(nodes[:8]) + (", ..." if len(nodes) > 8 else "")
-        text = f"{longest.problem} (on {where})"
+        text = f"{longest.problem} (on {units.show_names(nodes)})"
         if self._announced_since is None and longest.heard - longest.since >= self._patience:
             self._announced_since = longest.since
             said = f"Waiting for storage: {text}. Training goes on as far as it can."

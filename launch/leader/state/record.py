@@ -78,9 +78,8 @@ class Record:
         self.state |= {"waiting_for": None, "save_error": None}
         self._pause = clock.last_pause()  # the last pause of this process that has been handled
         self.hook = Hook(on_event, run.path)
-        self.share: Callable[[messages.KeepEntry], None] = lambda _: (
-            None
-        )  # called with each row and event, to send a copy to other nodes
+        # Called with each row and event, to send a copy to other nodes.
+        self.share: Callable[[messages.KeepEntry], None] = lambda _: None
         # An entry's number is (this leader's first attempt, a counter), so the numbers keep rising from leader to
         # leader.
         self._number, self._written = (attempt, 0), (0, 0)
@@ -111,12 +110,8 @@ class Record:
 
     def losses(self, step: int) -> list[float]:
         """The losses of the latest steps, up to this one."""
-        return [
-            loss
-            for _, loss in sorted(
-                {r["step"]: r["loss"] for r in self._rows if r["step"] <= step and "loss" in r}.items()
-            )
-        ]
+        by_step = {row["step"]: row["loss"] for row in self._rows if row["step"] <= step and "loss" in row}
+        return [loss for _, loss in sorted(by_step.items())]
 
     def superseded(self) -> bool:
         # This leader increases `self.attempt` before its own next claim, so compare again after the read.
@@ -175,25 +170,21 @@ class Record:
         self._enter(self._run.metrics, row)
         self._rows.append(row)
 
-    def times(self, step: int, by_rank: Sequence[Sequence[float]], attempt: int | None = None) -> None:
+    def times(self, step: int, by_rank: Sequence[Sequence[float]], attempt: int) -> None:
         columns = zip(_SPLIT, zip(*by_rank, strict=True), strict=True)
         rounded = {key: [float(f"{value:.4g}") for value in values] for key, values in columns}
-        self._samples[self._run.ranks].add(journal.line({"step": step, "attempt": attempt or self.attempt, **rounded}))
+        self._samples[self._run.ranks].add(journal.line({"step": step, "attempt": attempt, **rounded}))
 
     def sample(self, node: str, values: JsonDict) -> None:
         self._samples[self._run.nodes].add(journal.line({"time": time.time(), "node": node, **values}))
 
     def flush(self) -> None:
         """Writes all that is buffered, or raises OSError. An error on one file does not keep the others unwritten."""
-        errors = self._flush(list(self._files))
-        if errors:
-            raise errors[0]
+        self._flush(list(self._files))
 
     def make_durable(self) -> None:
         """Syncs the metrics. Call it before a commit, so that a checkpoint is never ahead of them."""
-        errors = self._flush([self._run.metrics], with_state=False)
-        if errors:
-            raise errors[0]
+        self._flush([self._run.metrics], with_state=False)
         with suppress(FileNotFoundError):  # there has been no step
             files.sync(self._run.metrics)
 
@@ -218,13 +209,13 @@ class Record:
     def _is_current(self) -> bool:
         return not (self._closed or self.superseded())
 
-    def _flush(self, paths: Sequence[Path], with_state: bool = True) -> list[OSError]:
+    def _flush(self, paths: Sequence[Path], with_state: bool = True) -> None:
         errors = []
         with self._writing:
             self._flush_began, number = clock.now(), self._number
             try:
                 if not self._is_current():
-                    return []
+                    return
                 writes: list[Callable[[], None]] = [partial(self._write_lines, path) for path in paths]
                 if with_state:
                     writes.append(self._write_state)
@@ -235,9 +226,10 @@ class Record:
                         errors.append(error)
             finally:
                 self._flush_began = None
-            if not errors and self._run.events in paths:
+            if errors:
+                raise errors[0]
+            if self._run.events in paths:
                 self._written = number
-        return errors
 
     def _write_lines(self, path: Path) -> None:
         if self._files[path].held:
@@ -276,13 +268,10 @@ class Record:
     def _enter(self, path: Path, entry: JsonDict) -> None:
         with self._changing:
             self._goodput.take(entry)
-            self._append(path, entry)
+            self._files[path].add(journal.line(entry))
+            self._wake.set()
             self._number = self._number[0], self._number[1] + 1
             self.share(messages.KeepEntry(entry, self._number, self._written))
-
-    def _append(self, path: Path, row: JsonDict) -> None:
-        self._files[path].add(journal.line(row))
-        self._wake.set()
 
     def _keep_writing(self) -> None:
         with suppress(storage.Cancelled):  # the leader has resigned

@@ -44,8 +44,8 @@ class Claimer:
         """
         if self._share_of_vote(voters) == "half" and not self._allocation.status():
             time.sleep(3 * self._nodes.timeout)  # the half that can still reach the scheduler goes first
-        attempt = partial(self._run.while_mounted, partial(self._try, state, action, voters, keeps_staging))
-        self.last_attempt = self._waiter.retry(f"claiming an attempt in {self._run.attempts}", attempt, final=())
+        attempt = partial(self._try, state, action, voters, keeps_staging)
+        self.last_attempt = self._run.retry(self._waiter, f"claiming an attempt in {self._run.attempts}", attempt)
         return self.last_attempt
 
     def _share_of_vote(self, voters: tuple[str, ...]) -> str:
@@ -62,7 +62,7 @@ class Claimer:
             raise Outvoted(f"it cannot reach {', '.join(self.missing_voters)}")
         invitations = {node: member.invitations for node, member in members.items()}
         while jobs.numbers(run)[-1] == term.job:
-            last = next(claims.newest_first(run), claims.Claim())
+            last = claims.latest(run)
             is_this_round = (last.job, last.round) == (term.job, term.round)
             if is_this_round and last.number > (self.last_attempt or 0):
                 if last.term == term.term:  # this leader's last try succeeded, although it raised an error

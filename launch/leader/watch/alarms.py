@@ -38,7 +38,7 @@ class Alarms:
         self._signals: dict[str, str] = {}  # the first "stop" and the first "warning", under the lock
         self.has_sigterm = False
         self.run_folder = RunFolderWatch(jobs.file(run, job, "stop"), wake, self._closed)
-        self.nodes = NodeWatch(config.launcher.nodes + config.launcher.spares, wake, self._closed)
+        self.nodes = NodeWatch(config.launcher.all_nodes, wake, self._closed)
         self.scheduler = SchedulerWatch(run, config, job, allocation, wake, self._closed)
 
     def start(self, record: Record, exclusions: ExclusionList) -> None:
@@ -55,7 +55,7 @@ class Alarms:
         It runs on the thread that reads that node's channel, so the signal is known before the node's next message is
         handled.
         """
-        meaning = "warning" if self._allocation.is_warning(signal.name) else "stop"
+        meaning = "warning" if signal.name in self._allocation.warning_signals else "stop"
         log.info("%s got %s, which counts as a %s.", signal.node, signal.name, meaning)
         with self._lock:
             self.has_sigterm |= signal.name == "SIGTERM"

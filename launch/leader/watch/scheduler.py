@@ -83,12 +83,8 @@ class SchedulerWatch:
             if self.status.end <= end:
                 self.warning = f"the time limit is {units.show_seconds(self.status.end - time.time())} away"
                 self._wake()
-        if (
-            time.time() < self.status.end - _LAST_SECONDS
-            or self._is_stopping()
-            or self.requeued
-            or self._closed.is_set()
-        ):
+        has_time = time.time() < self.status.end - _LAST_SECONDS
+        if has_time or self._is_stopping() or self.requeued or self._closed.is_set():
             return True
         self._hand_on_unsaved()
         return False

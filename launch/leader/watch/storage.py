@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 
 from keepstep.launch.config import LaunchConfig
@@ -14,7 +13,7 @@ from keepstep.launch.leader.succession import handover
 from keepstep.run import journal
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
-from keepstep.utils import threads
+from keepstep.utils import clock, threads
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +50,7 @@ class StorageWatch:
 
         An outage is seen to end only when the agents' last reports expire.
         """
-        deadline = time.monotonic() + self._outages.lease + 2 * _LOOK_SECONDS
-        while self._outages.is_announced and time.monotonic() < deadline:
-            time.sleep(0.05)
+        clock.poll(lambda: not self._outages.is_announced, self._outages.lease + 2 * _LOOK_SECONDS)
 
     def close(self) -> None:
         with self._lock:

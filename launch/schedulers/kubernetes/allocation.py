@@ -49,5 +49,5 @@ class KubernetesAllocation(Allocation, Supervisor):
             return JobStatus() if error.status else None
 
     def hand_on(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
-        needed = config.launcher.min_nodes or config.launcher.nodes
+        needed = config.launcher.fewest_nodes
         return NextJob(f"Waiting until {needed} of the Job's pods can train.")  # `Pod` starts the next round

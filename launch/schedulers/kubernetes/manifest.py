@@ -52,7 +52,7 @@ def job(
     `state` is the run's state.json, and `has_role` is True if the pods are to use keepstep's service account.
     """
     launcher = config.launcher
-    pods = launcher.nodes + launcher.spares
+    pods = launcher.all_nodes
     command = processes.command(run, "agent", str(run.path), "--job", str(number), python=launcher.python or "python3")
     pod = template.merge(_pod(launcher, command, name, has_role), template.of_user(launcher.pod))
     grace = pod["spec"].setdefault("terminationGracePeriodSeconds", math.ceil(grace_period(config, state)))

@@ -142,7 +142,7 @@ class Pod:
             # By then the agent has reported the signal to its leader.
             return clock.since(self._terminated_at) > 2 * _PAUSE_SECONDS
         with suppress(OSError):  # it is tried again
-            return storage.within(1, partial(storage.exists, jobs.file(self._run, self._job, "stop")))
+            return storage.within(1, partial(jobs.is_stop_requested, self._run, self._job))
         return False
 
     def _live_claim(self) -> Claim | None:
@@ -161,7 +161,7 @@ class Pod:
         return str(int(self._last_claim().round or 0) + 1)
 
     def _last_claim(self) -> Claim:
-        claim = self._read(lambda: next(claims.newest_first(self._run), Claim()))
+        claim = self._read(partial(claims.latest, self._run))
         return claim if claim.job == self._job else Claim()
 
     def _stand_aside(self) -> int:
@@ -170,7 +170,7 @@ class Pod:
         Returns once they all have nodes that are not excluded, or the Job or the exclusion ends.
         """
         print(f"{self._node} is out of this run. The Job starts a pod on another node.", flush=True)
-        wanted = self._config.launcher.nodes + self._config.launcher.spares
+        wanted = self._config.launcher.all_nodes
         while self._terminated_at is None and not self._end() and self._is_excluded():
             time.sleep(_ASIDE_SECONDS)
             with suppress(ApiError):  # it is tried again
@@ -193,8 +193,8 @@ class Pod:
         """
         _say_once(f"{self._node} is excluded, and this pod is pinned to it. It idles while the run has enough nodes.")
         launcher, stuck = self._config.launcher, sorted(pinned & self._excluded())
-        usable = launcher.nodes + launcher.spares - len(stuck)
-        if usable < (launcher.min_nodes or launcher.nodes) and not self._live_claim() and not self._end():
+        usable = launcher.all_nodes - len(stuck)
+        if usable < launcher.fewest_nodes and not self._live_claim() and not self._end():
             cause = (
                 f"Too few nodes are left: the pods are pinned to their nodes, and {', '.join(stuck)} is excluded. "
                 "`keepstep resume` starts a Job that keeps off excluded nodes."
@@ -235,14 +235,14 @@ class Pod:
         return set(exclusions.of_run(self._run, self._config))
 
     def _is_stop_requested(self) -> bool:
-        return self._read(partial(storage.exists, jobs.file(self._run, self._job, "stop")))
+        return self._read(partial(jobs.is_stop_requested, self._run, self._job))
 
     def _end(self) -> str | None:
         """How this job has ended, if it has. One that a newer job has replaced counts as failed."""
-        last = self._read(partial(files.read_json, self._run.state))
-        if last.get("job") == self._job and last["state"] in jobs.ENDED:
-            return str(last["state"])
+        recorded = self._read(partial(jobs.recorded_state, self._run, self._job))
+        if recorded in jobs.ENDED:
+            return recorded
         return None if self._read(partial(jobs.numbers, self._run))[-1:] == [self._job] else "failed"
 
     def _read(self, operation: Callable[[], T]) -> T:
-        return self._waiter.retry(f"reading {self._run.path}", partial(self._run.while_mounted, operation), final=())
+        return self._run.retry(self._waiter, f"reading {self._run.path}", operation)

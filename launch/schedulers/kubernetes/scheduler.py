@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from keepstep.errors import UserError
+from keepstep.errors import UserError, warn
 from keepstep.launch.config import LaunchConfig, Launcher
 from keepstep.launch.records import exclusions, jobs
 from keepstep.launch.records.jobs import Job
@@ -19,7 +18,7 @@ from keepstep.launch.schedulers.base import Console, JobState, Scheduler
 from keepstep.launch.schedulers.kubernetes import client, manifest, template, volumes
 from keepstep.launch.schedulers.kubernetes import pod as pod_process
 from keepstep.launch.schedulers.kubernetes.client import ApiError, Client
-from keepstep.run import files, storage
+from keepstep.run import files
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
 
@@ -71,7 +70,7 @@ class KubernetesScheduler(Scheduler):
             api.delete("jobs", name)
             raise UserError("This cluster's Jobs have no successPolicy. keepstep needs Kubernetes 1.31 or later.")
         if config.launcher.queue and not created["spec"].get("suspend"):
-            _warn(f"Kueue has not taken the Job, so it starts outside launcher.queue={config.launcher.queue}.")
+            warn(f"Kueue has not taken the Job, so it starts outside launcher.queue={config.launcher.queue}.")
         return str(name)
 
     def state(self, job: Job) -> JobState | None:
@@ -142,7 +141,7 @@ def _has_role(api: Client, launcher: Launcher) -> bool:
         if error.status != 403:
             raise UserError(f"Kubernetes has not taken the Job: {error}") from None
         problem = f"you may not look up the service account `{manifest.SERVICE_ACCOUNT}`, so name it in launcher.pod"
-    _warn(f"{problem}. The run recovers without it, but more slowly. examples/kubernetes/role.yaml has its Role.")
+    warn(f"{problem}. The run recovers without it, but more slowly. examples/kubernetes/role.yaml has its Role.")
     return False
 
 
@@ -160,9 +159,8 @@ def _may_be_waiting(job: Job) -> bool:
     run was told to stop.
     """
     run = RunFolder(job.folder)
-    state = files.read_json(run.state)
-    has_ended = state.get("job") == job.number and state["state"] in jobs.ENDED
-    return not (has_ended or _is_saving(job) or storage.exists(jobs.file(run, job.number, "stop")))
+    has_ended = jobs.recorded_state(run, job.number) in jobs.ENDED
+    return not (has_ended or _is_saving(job) or jobs.is_stop_requested(run, job.number))
 
 
 def _why_failed(pod: JsonDict) -> str | None:
@@ -198,8 +196,4 @@ def _client(namespace: str | None, context: str | None, kubeconfig: str | None) 
     return Client(namespace, context)
 
 
-def _warn(text: str) -> None:
-    print(f"Warning: {text}", file=sys.stderr)
-
-
-_warn_once = cache(_warn)
+_warn_once = cache(warn)

@@ -1,9 +1,9 @@
 """Checks that the paths which the pods use are on a shared volume, and moves default paths onto one."""
 
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from keepstep.errors import warn
 from keepstep.launch.config import LaunchConfig
 from keepstep.launch.schedulers.base import VOLUME_DEFAULTS
 from keepstep.launch.schedulers.kubernetes import template
@@ -28,12 +28,11 @@ def warn_of_unshared(run: RunFolder, config: LaunchConfig) -> None:
         "checkpoint.remote.url": url.removeprefix("file://") if url.startswith("file://") else None,
     }
     read = config.workload.input_folders()
-    missing = _outside(written, template.shared_folders(pod)) + _outside(
-        read, template.shared_folders(pod, writable=False)
-    )
+    missing = _outside(written, template.shared_folders(pod))
+    missing += _outside(read, template.shared_folders(pod, writable=False))
     if missing:
         problem = f"launcher.pod declares no shared volume for {', '.join(missing)}"
-        print(f"Warning: {problem}. Each pod needs those at the same paths, and writes to some.", file=sys.stderr)
+        warn(f"{problem}. Each pod needs those at the same paths, and writes to some.")
 
 
 def _outside(paths: Mapping[str, str | None], folders: list[Path]) -> list[str]:

@@ -16,6 +16,8 @@ from keepstep.run.folder import RunFolder
 class SlurmAllocation(Allocation):
     kind = "slurm"
     managed = True
+    # SLURM sends SIGTERM for preemption, a requeue, the time limit and scancel. `status` tells them apart.
+    warning_signals = ("SIGUSR1", "SIGUSR2", "SIGTERM")
 
     def __init__(self, job: controller.OwnJob) -> None:
         # Import this now: storage may be unavailable by the time that the next job has to be submitted.
@@ -23,6 +25,7 @@ class SlurmAllocation(Allocation):
         env = os.environ
         self._job = job
         self.id = job.id
+        self.cluster = env.get("SLURM_CLUSTER_NAME")
         self.deadline = job.end
         self.node_name = env.get("SLURMD_NODENAME")
         self.node_index = int(env.get("SLURM_NODEID", 0))
@@ -43,14 +46,7 @@ class SlurmAllocation(Allocation):
         return self._job.nodes if launcher.kind == "slurm" else super().expected_nodes(launcher)
 
     def node_names(self) -> list[str]:
-        return self._job.node_names()
-
-    def record_fields(self) -> dict[str, str | None]:
-        return {"cluster": os.environ.get("SLURM_CLUSTER_NAME")}
-
-    def is_warning(self, signal_name: str) -> bool:
-        """SLURM sends SIGTERM for preemption, a requeue, the time limit and scancel. `status` tells them apart."""
-        return signal_name != "SIGINT"
+        return controller.host_names(self._job.nodelist)
 
     def status(self, tries: int = 1) -> JobStatus | None:
         return self._job.status(tries)

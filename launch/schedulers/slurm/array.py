@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from keepstep.launch.config import LaunchConfig
 from keepstep.launch.schedulers.slurm import client, controller, sbatch
-from keepstep.run import storage
+from keepstep.run import files, storage
 from keepstep.run.folder import RunFolder
 
 
@@ -17,10 +17,15 @@ class JobArray:
     command: str
 
     def script(self) -> str:
-        return sbatch.array_script(self.home, self.config, self.name, self.tasks, self.command)
+        return self._prepare(self.config.without_secrets()).scripts[0][0]
 
     def submit(self) -> str:
-        return sbatch.submit_array(self.home, self.config, self.name, self.tasks, self.command)
+        receipt = sbatch.send(self._prepare(self.config))
+        for warning in receipt.warnings:
+            client.warn(warning)
+        files.replace(self.home.path / f"{receipt.id}.id", receipt.cluster or "")
+        sbatch.keep_script(self.home, receipt)
+        return receipt.id
 
     def live_id(self) -> str | None:
         """Calls squeue once for each cluster. If a controller does not answer, its arrays count as live."""
@@ -35,6 +40,9 @@ class JobArray:
 
     def cancel(self, array_id: str) -> None:
         controller.call("scancel", *client.cluster_flag(self._clusters()[array_id]), array_id)
+
+    def _prepare(self, config: LaunchConfig) -> sbatch.Submission:
+        return sbatch.prepare_array(self.home, config, self.name, self.tasks, self.command)
 
     def _clusters(self) -> dict[str, str]:
         """The cluster of each submitted array, by its id."""

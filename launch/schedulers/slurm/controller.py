@@ -6,7 +6,6 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from keepstep.launch.config import LaunchConfig
 from keepstep.launch.records.jobs import Job
 from keepstep.launch.schedulers.base import JobStatus, next_pause
 from keepstep.launch.schedulers.slurm import client
@@ -43,16 +42,13 @@ class OwnJob:
         If SLURM's commands are not available, the status has only the time limit.
         """
         if not client.available():
-            return JobStatus(self.end, False, False, False) if math.isfinite(self.end) else None
+            return JobStatus(self.end) if math.isfinite(self.end) else None
         pause = 5.0
         while not (answer := self._ask(f"--Format={_STATUS_FIELDS}")):
             if not (tries := tries - 1):
                 return None
             time.sleep(pause := next_pause(pause))
         return parse_status(answer, self.restarts)
-
-    def node_names(self) -> list[str]:
-        return host_names(self.nodelist)
 
     def excluded(self) -> str | None:
         """The nodes that this job was told to keep off, as a SLURM host list. None if SLURM does not answer."""
@@ -87,10 +83,6 @@ def parse_status(answer: str, restarts_at_start: int) -> JobStatus:
     by_slurm = requeued or preempted or reason in _REASONS_OF_SLURM or exit_code in _BATCH_HOST_REBOOTED
     cancelled = state in ("COMPLETING", "CANCELLED") and not by_slurm
     return JobStatus(float(end) if end.isdigit() else math.inf, preempted, requeued, cancelled)
-
-
-def own_job(config: LaunchConfig) -> OwnJob | None:
-    return None if config.launcher.kind == "local" else surrounding_job()
 
 
 def surrounding_job() -> OwnJob | None:
@@ -135,24 +127,14 @@ def nodes_of(rows: Collection[NodeRow], partition: str | None) -> dict[str, bool
     return {row.node: row.in_service for row in rows if row.is_default}
 
 
-def partition_nodes(partition: str | None) -> dict[str, bool]:
-    return nodes_of(node_rows(), partition)
-
-
 def _is_in_service(state: str) -> bool:
     return not state.startswith(_OUT_OF_SERVICE) and not state.endswith("*")
 
 
-LEFT_THE_QUEUE = (
-    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
-    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
-)
-
-
-def slurm_state(job: Job, over: bool = False) -> str | None:
+def slurm_state(job: Job) -> str | None:
     """The job's state as squeue gives it, such as PENDING, or None if SLURM cannot be asked.
 
-    A job that has left the queue gives "". With `over`, it gives its final state while squeue still lists it.
+    A job that has left the queue gives its final state while squeue still lists it, and after that "".
     """
     if not client.installed():
         return None
@@ -163,7 +145,7 @@ def slurm_state(job: Job, over: bool = False) -> str | None:
     state, _, name = next(iter(client.rows(answer.output)), "").partition(" ")
     if job.name not in (None, name):  # SLURM reuses ids, and a run folder may have moved to another cluster
         return ""
-    return "" if state in LEFT_THE_QUEUE and not over else state
+    return state
 
 
 def pending_reason(job: Job) -> str | None:

@@ -19,7 +19,7 @@ def choices(
     launcher: Launcher, options: Mapping[str, str], entries: Mapping[str, exclusions.Entry], avoid: Sequence[str]
 ) -> list[Placement]:
     """The best placement, then fallbacks in case sbatch refuses it. `options` are the user's sbatch options."""
-    wanted = launcher.nodes + launcher.spares
+    wanted = launcher.all_nodes
     if not (entries or avoid):
         return [Placement(wanted)]
     rows = controller.node_rows(options.get("clusters"))
@@ -49,7 +49,7 @@ def rank(
         fallbacks = [tuple(node for node in best.exclude if node in by_hand)]
         why = "sbatch refused the job without them"
     else:
-        best = Placement(launcher.nodes + launcher.spares, tuple(unwanted))
+        best = Placement(launcher.all_nodes, tuple(unwanted))
         fallbacks = [by_hand, tuple(node for node in unwanted if node in avoid), ()]
         why = "sinfo did not list the partition's nodes, and sbatch refused the whole list"
     found = [best]
@@ -64,7 +64,7 @@ def _in_pool(
     launcher: Launcher, pool: Mapping[str, bool], entries: Mapping[str, exclusions.Entry], avoid: Sequence[str]
 ) -> Placement:
     """The placement within one partition. Asks for fewer spares if the exclusions leave too few nodes."""
-    wanted = launcher.nodes + launcher.spares
+    wanted = launcher.all_nodes
     off = exclusions.capped(entries, avoid, pool, launcher.nodes)
     left = sum(pool.values()) - sum(pool[node] for node in off)
     warning = None

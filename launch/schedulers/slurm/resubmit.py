@@ -96,8 +96,7 @@ def own_record_number(run: RunFolder, job: int) -> int:
 
 def after_srun(run: RunFolder, job: int, code: int) -> int:
     """Hands the run on if needed, after an agent has exited with a nonzero `code`. Returns the job's exit code."""
-    state = files.read_json(run.state)
-    if state.get("job") == job and state["state"] in ("finished", "stopped", "queued"):
+    if jobs.recorded_state(run, job) in ("finished", "stopped", "queued"):
         return 0
     if code == 2:
         log.info("No job follows: the agents exited with code 2, a user error that another job would repeat.")
@@ -167,7 +166,7 @@ def _config_if_abandoned(run: RunFolder, job: int, own: controller.OwnJob) -> La
     if status.cancelled or status.requeued:
         log.info("Leaving job %s alone: it is already %s.", own.id, "cancelled" if status.cancelled else "requeued")
         return None
-    if retry(lambda: storage.exists(jobs.file(run, job, "stop"))):
+    if retry(lambda: jobs.is_stop_requested(run, job)):
         log.info("Cancelling job %s, with no successor: the run was told to stop.", own.id)
         own.cancel()
         return None

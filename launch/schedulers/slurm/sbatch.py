@@ -8,7 +8,6 @@ import math
 import os
 import re
 import shlex
-import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,10 +18,9 @@ from keepstep.launch import processes
 from keepstep.launch.config import LaunchConfig, Launcher
 from keepstep.launch.records import exclusions, jobs
 from keepstep.launch.schedulers import deadline
-from keepstep.launch.schedulers.slurm import batch_script, client, environment, sbatch_options
-from keepstep.launch.schedulers.slurm import placement as placing
+from keepstep.launch.schedulers.slurm import batch_script, client, environment, placement, sbatch_options
 from keepstep.launch.schedulers.slurm.sbatch_options import given, named
-from keepstep.run import files, storage
+from keepstep.run import files
 from keepstep.run.folder import RunFolder
 from keepstep.utils import units
 
@@ -52,14 +50,6 @@ class Receipt:
     warnings: list[str]
 
 
-def require_sbatch(launcher: Launcher) -> None:
-    if not launcher.dry_run and not shutil.which("sbatch"):
-        raise UserError(
-            "launcher=slurm, but this machine has no SLURM: sbatch is not on PATH. Submit from a login node, "
-            "train here with launcher=local, or see the script with launcher.dry_run=true."
-        )
-
-
 def check(run: RunFolder, config: LaunchConfig) -> None:
     if re.search(r"[%\\]", str(run.path)):
         raise UserError(f"SLURM would rewrite the % or \\ in {run.path}. Give a run.dir without them.")
@@ -70,51 +60,6 @@ def check(run: RunFolder, config: LaunchConfig) -> None:
         parsed = subprocess.run(["bash", "-n"], input=code, capture_output=True, text=True)
         if parsed.returncode:
             raise UserError(f"launcher.setup is not valid shell code:\n{parsed.stderr.strip()}")
-
-
-def placement(run: RunFolder, config: LaunchConfig, avoid: Sequence[str]) -> tuple[int, list[str]]:
-    """How many nodes to ask for, and which to exclude. Drops spares that the partition cannot supply."""
-    options = sbatch_options.of(config, run.path.name)
-    variables, _ = sbatch_options.reconcile(options, environment.split(environment.of_user(os.environ))[0])
-    best = _placements(run, config, sbatch_options.in_effect(options, variables), avoid)[0]
-    if best.warning:
-        client.warn(best.warning)
-    return best.nodes, list(best.exclude)
-
-
-def script(run: RunFolder, config: LaunchConfig, job: int) -> str:
-    submission = prepare(run, config, job, (), environment.of_user(os.environ))
-    text, warning = submission.scripts[0]
-    for each in filter(None, [*submission.warnings, warning]):
-        client.warn(each)
-    return text
-
-
-def submit(run: RunFolder, config: LaunchConfig, job: jobs.Job, avoid: Sequence[str] = ()) -> str:
-    submission = prepare(run, config, job.number, avoid, environment.of_user(os.environ))
-    receipt = send(submission)
-    for warning in receipt.warnings:
-        client.warn(warning)
-    try:
-        storage.retry_briefly(lambda: record(run, job, submission, receipt))
-    except OSError as error:
-        problem = storage.reason(error)
-        client.warn(f"Job {receipt.id} could not be recorded ({problem}). It shows as failed until it starts.")
-    return receipt.id
-
-
-def array_script(home: RunFolder, config: LaunchConfig, name: str, tasks: int, command: str) -> str:
-    return _prepare_array(home, config.without_secrets(), name, tasks, command).scripts[0][0]
-
-
-def submit_array(home: RunFolder, config: LaunchConfig, name: str, tasks: int, command: str) -> str:
-    """Submits a job array, and writes `ID.id` in `home`, which holds the array's cluster if that has a name."""
-    receipt = send(_prepare_array(home, config, name, tasks, command))
-    for warning in receipt.warnings:
-        client.warn(warning)
-    files.replace(home.path / f"{receipt.id}.id", receipt.cluster or "")
-    _keep_script(home, receipt)
-    return receipt.id
 
 
 def prepare(
@@ -170,7 +115,7 @@ def send(submission: Submission) -> Receipt:
 def record(run: RunFolder, job: jobs.Job, submission: Submission, receipt: Receipt) -> None:
     job = replace(job, cluster=receipt.cluster, variables=submission.variables)
     jobs.submitted(run, job, receipt.id, submission.name)
-    _keep_script(run, receipt)
+    keep_script(run, receipt)
 
 
 def _may_be_in_container(launcher: Launcher) -> bool:
@@ -178,7 +123,7 @@ def _may_be_in_container(launcher: Launcher) -> bool:
     return launcher.python is not None or any(option.startswith("container") for option in given(launcher.srun))
 
 
-def _keep_script(run: RunFolder, receipt: Receipt) -> None:
+def keep_script(run: RunFolder, receipt: Receipt) -> None:
     # Private, since launcher.env may hold secrets.
     files.replace(run.logs / f"{receipt.id}_submission.sh", receipt.script, mode=0o600)
 
@@ -190,7 +135,7 @@ def _last_variables(run: RunFolder, job: int) -> dict[str, str]:
     return {}
 
 
-def _prepare_array(home: RunFolder, config: LaunchConfig, name: str, tasks: int, command: str) -> Submission:
+def prepare_array(home: RunFolder, config: LaunchConfig, name: str, tasks: int, command: str) -> Submission:
     config, env = sbatch_options.for_array(config, environment.of_user(os.environ))
     options = {"output": str(home.logs / "job-%j.log")} | sbatch_options.of(config, name)
     options |= {"job-name": name, "array": f"0-{tasks - 1}"}
@@ -213,17 +158,11 @@ def _submission(
 ) -> Submission:
     in_effect = sbatch_options.in_effect(options, variables)
     scripts = []
-    for choice in _placements(run, config, in_effect, avoid):
+    for choice in placement.choices(config.launcher, in_effect, exclusions.of_run(run, config), avoid):
         exclude = ",".join(filter(None, (in_effect.get("exclude"), *choice.exclude))) or None
         text = _text(run, config.launcher, choice.nodes, {**options, "exclude": exclude}, body)
         scripts.append((text, choice.warning))
     return Submission(scripts, str(options["job-name"]), variables, env, warnings)
-
-
-def _placements(
-    run: RunFolder, config: LaunchConfig, in_effect: Mapping[str, str], avoid: Sequence[str]
-) -> list[placing.Placement]:
-    return placing.choices(config.launcher, in_effect, exclusions.of_run(run, config), avoid)
 
 
 def _text(run: RunFolder, launcher: Launcher, nodes: int, options: Mapping[str, Any], body: str) -> str:

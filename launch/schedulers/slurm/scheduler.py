@@ -1,12 +1,15 @@
 """`launcher=slurm`, from a login node: submits, queries and cancels jobs."""
 
 import os
+import shutil
 
+from keepstep.errors import UserError
 from keepstep.launch.config import LaunchConfig, Launcher
 from keepstep.launch.records.jobs import Job
 from keepstep.launch.schedulers.base import Console, JobState, Scheduler, TaskArray
-from keepstep.launch.schedulers.slurm import controller, sbatch
+from keepstep.launch.schedulers.slurm import client, controller, environment, sbatch
 from keepstep.launch.schedulers.slurm.array import JobArray
+from keepstep.run import storage
 from keepstep.run.folder import RunFolder
 
 _STATES: dict[str, JobState] = {
@@ -15,6 +18,7 @@ _STATES: dict[str, JobState] = {
     "SUSPENDED": "suspended",
     "CANCELLED": "cancelled",
 }
+_ENDED = ("BOOT_FAIL", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT")
 
 
 class SlurmScheduler(Scheduler):
@@ -23,24 +27,39 @@ class SlurmScheduler(Scheduler):
     has_dry_run = True
 
     def require(self, launcher: Launcher) -> None:
-        sbatch.require_sbatch(launcher)
+        if not launcher.dry_run and not shutil.which("sbatch"):
+            raise UserError(
+                "launcher=slurm, but this machine has no SLURM: sbatch is not on PATH. Submit from a login node, "
+                "train here with launcher=local, or see the script with launcher.dry_run=true."
+            )
 
     def check(self, run: RunFolder, config: LaunchConfig) -> None:
         sbatch.check(run, config)
 
     def dry_run(self, run: RunFolder, config: LaunchConfig, job: int) -> str:
-        return sbatch.script(run, config, job)
+        submission = sbatch.prepare(run, config, job, (), environment.of_user(os.environ))
+        text, warning = submission.scripts[0]
+        for each in filter(None, [*submission.warnings, warning]):
+            client.warn(each)
+        return text
 
     def submit(self, run: RunFolder, config: LaunchConfig, job: Job, console: Console) -> str:
-        return sbatch.submit(run, config, job)
+        submission = sbatch.prepare(run, config, job.number, (), environment.of_user(os.environ))
+        receipt = sbatch.send(submission)
+        for warning in receipt.warnings:
+            client.warn(warning)
+        try:
+            storage.retry_briefly(lambda: sbatch.record(run, job, submission, receipt))
+        except OSError as error:
+            problem = storage.reason(error)
+            client.warn(f"Job {receipt.id} could not be recorded ({problem}). It shows as failed until it starts.")
+        return receipt.id
 
     def state(self, job: Job) -> JobState | None:
-        state = controller.slurm_state(job, over=True) if job.id else None
+        state = controller.slurm_state(job) if job.id else None
         if state is None:
             return None
-        if state in _STATES:
-            return _STATES[state]
-        return "ended" if not state or state in controller.LEFT_THE_QUEUE else "ending"
+        return "ended" if not state or state in _ENDED else _STATES.get(state, "ending")
 
     def why_waiting(self, job: Job) -> str | None:
         reason = controller.pending_reason(job)

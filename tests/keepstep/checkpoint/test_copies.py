@@ -12,8 +12,13 @@ def peer(tmp_path):
     path = local.path_of(tmp_path, (1, 5), 0)
     path.parent.mkdir()
     path.write_bytes(b"weights")
+
+    def answer(connection):
+        for request in connection.read_all():
+            copies.answer_read(connection, request, partial(local.path_of, tmp_path))
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        channel.serve(listener, b"secret", partial(copies.answer_peer, path_of=partial(local.path_of, tmp_path)))
+        channel.serve(listener, b"secret", answer)
         yield listener.getsockname()
 
 

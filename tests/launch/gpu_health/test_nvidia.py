@@ -5,6 +5,7 @@ import pytest
 
 from keepstep.launch import gpu_health
 from keepstep.launch.agent import telemetry
+from keepstep.launch.gpu_health import nvidia
 
 HEALTHY = {
     "nvmlInit": None,
@@ -43,7 +44,8 @@ def test_what_nvml_reports_is_named(monkeypatch, call, answer, said):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, value in (HEALTHY | {f"nvmlDeviceGet{call}": answer}).items():
         monkeypatch.setattr(pynvml, name, answering(value))
-    assert [said in problem for problem in gpu_health.gpu_problems()] == ([True] if said else [])
+    reading = nvidia.read("0")
+    assert [said in problem for problem in reading.faults + reading.slowdowns] == ([True] if said else [])
 
 
 def test_a_sample_has_what_the_gpus_tell_and_none_for_the_rest(monkeypatch):
@@ -79,9 +81,8 @@ def test_the_watch_outlives_errors_of_nvml(monkeypatch):
         return answer
 
     def stop(news):
-        raise SystemExit(news["cause"])
+        raise SystemExit(news.cause)
 
-    monkeypatch.setattr(gpu_health, "gpu_problems", problems)
     monkeypatch.setattr(gpu_health, "_POLL_SECONDS", 0)
     with pytest.raises(SystemExit, match="too hot"):
-        gpu_health.watch(stop)
+        gpu_health.watch(stop, problems)

@@ -223,7 +223,9 @@ class Simulation:
             for node in present.intersection(nodes):
                 held_files[node].append({"part": part.plain(), "place": {"tier": "local"}})
         stored = [(Path(), replace(LISTING, step=self.shared))]
-        step = Catalog(held_files, stored, attempt=2).newest(set()).step
+        catalog = Catalog(held_files, attempt=2)
+        catalog.add_stored(stored)
+        step = catalog.newest(set()).step
         survives = self.holders and all(present.intersection(nodes) for nodes in self.holders)
         assert step == max(self.shared, self.local if survives else 0), "a committed step is lost"
         if not survives:

@@ -11,7 +11,7 @@ def test_watching_asks_slurm_seldom_and_at_once_when_the_run_ends(tmp_path, monk
     jobs.create(run, 1, kind="slurm", id="7")
     now, asked = 0, []
     monkeypatch.setattr(liveness.time, "monotonic", lambda: now)
-    monkeypatch.setattr(controller, "slurm_state", lambda job, over=False: asked.append(now) or "RUNNING")
+    monkeypatch.setattr(controller, "slurm_state", lambda job: asked.append(now) or "RUNNING")
     watch = liveness.JobWatch(run)
     while now < 3600:
         assert watch.look() == (True, "running")

@@ -23,6 +23,7 @@ from keepstep.launch.schedulers.slurm import (
     sbatch_options,
     spare_job,
 )
+from keepstep.launch.schedulers.slurm.array import JobArray
 from keepstep.launch.schedulers.slurm.controller import NodeRow
 from keepstep.run import files, storage
 from tests.harness import Run
@@ -127,7 +128,7 @@ def test_a_resume_keeps_the_last_jobs_variables_and_records_no_secret(config, fo
 def test_the_array_that_tokenizes_asks_for_no_gpu(config, folder, no_slurm):
     asks = {"sbatch": {"gpus_per_task": 8, "tres-per-task": "gres/gpu:8"}, "srun": {"gpu-bind": "closest"}}
     config = with_launcher(config, gpus_per_node="h100:8", constraint="h100", account="lab", **asks)
-    script = sbatch.array_script(folder, config, "name", 3, "true")
+    script = JobArray(folder, config, "name", 3, "true").script()
     options = [word for word in script.split() if word.startswith("--") and not word.startswith("--output")]
     assert "--account=lab" in options and not [option for option in options if "gpu" in option or "h100" in option]
     _, env = sbatch_options.for_array(config, {"SBATCH_GRES": "gpu:8", "SBATCH_QOS": "long"})
