@@ -44,7 +44,7 @@ def _then_copy(self, *args, after_step=_timed(CheckpointManager.after_step)):
         sealed.result()
     if not hasattr(self, "plain"):
         self.plain = torch.ones(2, self._snapshots.bytes, dtype=torch.uint8)
-    self._world.add_up([0])
+    self._world.sum_over_ranks([0])
     began = time.perf_counter()
     self.plain[0].copy_(self.plain[1])
     row = {"saved": saved, "blocked": self.spent, "copy": time.perf_counter() - began}
@@ -141,7 +141,7 @@ def planning() -> bool:
     held = {str(n): [{"part": part, "place": {"tier": "local"}} for part in parts[8 * n :][:8]] for n in range(512)}
     for ranks in (4096, 4088, 512):
         mine, began = pieces(random.Random(0).randrange(ranks // 2), ranks), time.perf_counter()
-        catalog, peers = Catalog(held, [], 2), dict.fromkeys(held)
+        catalog, peers = Catalog(held, 2), dict.fromkeys(held)
         for rank in range(ranks):  # the leader answers all
             json.dumps(catalog.source(listing.key, str(rank // 8), rows(rank, ranks), peers))
         opened = {read.reader for read in load.plan(mine, [Lazy(file, []) for file in listing.files])}

@@ -94,9 +94,8 @@ class CheckpointManager:
         self._take_new_size()
         self._client.send(messages.NeedSlots(self._snapshots.bytes, self._world.spare_gpu_memory()))
         slots = self._client.receive(messages.SlotsGiven)
-        first = min(
-            set(range(len(slots.paths))) - {self._newest_slot} - self.replication.slots, default=0
-        )  # the slot that is written first
+        idle = set(range(len(slots.paths))) - {self._newest_slot} - self.replication.slots
+        first = min(idle, default=0)  # the slot that is written first
         self._snapshots.attach(
             slots.paths, slots.on_disk, first, partial(self._client.event, "warning"), self.loaded_slot
         )
@@ -170,7 +169,7 @@ class CheckpointManager:
             due.add("memory")
         slot, tiers = cadence.assign(due, is_milestone, held, MOST_SLOTS)
         if slot is not None and self._has_resized():
-            return self.after_step(progress, self._world.add_up(self.vote(progress.step)))
+            return self.after_step(progress, self._world.sum_over_ranks(self.vote(progress.step)))
         for tier in due.difference(tiers):
             self._clocks[tier].skipped(progress.step)
             self._report_skip(tier, progress.step, held)
@@ -186,7 +185,7 @@ class CheckpointManager:
         self._clocks["shared"] = Clock(Every(steps=1), -1, 0)
         while True:
             self._client.mark("saving")
-            objections, held = self._count(self._world.add_up(self.vote(progress.step)))
+            objections, held = self._count(self._world.sum_over_ranks(self.vote(progress.step)))
             if "unsaved" not in objections:
                 return
             if "wait shared" not in objections:
@@ -257,12 +256,8 @@ class CheckpointManager:
         A time-based save waits for this, so that training does not block.
         """
         copying = {slot for copies in self._copying.values() for slot in copies.values()}
-        idle = set(range(len(self.slots.paths))) - {
-            self._newest_slot,
-            *self._sealing,
-            *copying,
-            *self.replication.slots,
-        }
+        busy = {self._newest_slot, *self._sealing, *copying, *self.replication.slots}
+        idle = set(range(len(self.slots.paths))) - busy
         return self._snapshots.is_ready(min(idle)) if idle else self._snapshots.attached
 
     def _count(self, tally: list[float]) -> tuple[set[str], dict[str, set[int]]]:
@@ -303,7 +298,7 @@ class CheckpointManager:
         keep = self.replication.kept.key if self.replication.kept else None
         if "shared" in tiers:
             self._last_shared = progress.step
-        about = Manifest(
+        without_files = Manifest(
             run=self._start.run_id,
             attempt=self._start.attempt,
             final=final,
@@ -319,7 +314,7 @@ class CheckpointManager:
         )
 
         def seal() -> None:
-            part = replace(about, files=(snapshots.seal(slot, copied),))
+            part = replace(without_files, files=(snapshots.seal(slot, copied),))
             self._client.send(messages.SlotSealed(slot, part.plain(), lower, keep))
 
         self._sealing[slot] = self._sealer.submit(seal)

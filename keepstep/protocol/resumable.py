@@ -75,7 +75,7 @@ class ResumableChannel:
         with self._sending:
             if self._is_closed:
                 return
-            self._unconfirmed[self._posted + 1] = {"kind": type(message).__name__, **vars(message)}
+            self._unconfirmed[self._posted + 1] = messages.encode(message)
             self._posted += 1
         self._send_the_rest()
 
@@ -107,7 +107,7 @@ class ResumableChannel:
         # On a timeout the peer is not reading, so it gets no "bye", and notices the end by itself.
         if self._sending.acquire(timeout=_RETRY_SECONDS):
             if _has_room(connection.channel):
-                connection.channel.offer("bye")
+                connection.channel.try_send("bye")
             self._sending.release()
         connection.channel.hang_up()
         connection.ended.set()

@@ -66,11 +66,17 @@ def create(path: Path, text: str, mode: int = 0o666) -> bool:
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in an atomically written file, or {} if there is no such file yet."""
     try:
-        return dict(json.loads(storage.briefly(path.read_bytes)))
+        return dict(json.loads(storage.retry_briefly(path.read_bytes)))
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError):
         raise Unreadable(f"{path} is damaged. Put back a good copy, or delete it.") from None
+
+
+def numbered(folder: Path) -> list[int]:
+    """The numbers of a folder's files that are named like 0007.json, in order."""
+    stems = (name.removesuffix(".json") for name in storage.names(folder) if name.endswith(".json"))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
 JsonDict = dict[str, Any]

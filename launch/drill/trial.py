@@ -1,4 +1,4 @@
-"""Runs the short trial jobs of `keepstep check` and `drill`, each in a temporary run folder."""
+"""Runs the short trial jobs of `keepstep check`, `eval` and `drill`, each in a temporary run folder."""
 
 import shutil
 import sys
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from keepstep.errors import UserError
+from keepstep.errors import RunError, UserError, warn
 from keepstep.launch import schedulers
 from keepstep.launch.config import LaunchConfig, Wandb
 from keepstep.launch.monitoring import status
@@ -71,6 +71,13 @@ def prepare(path: Path, config: LaunchConfig) -> RunFolder:
     return folder
 
 
+def run_to_finish(folder: RunFolder, failure: str) -> None:
+    """Like `run_to_end`, but raises RunError unless the trial finishes. `failure` begins the error's text."""
+    ended = run_to_end(folder)
+    if ended["state"] != "finished":
+        raise RunError(f"{failure}: {ended['cause']} Its logs: keepstep logs {folder.path}")
+
+
 def run_to_end(folder: RunFolder) -> dict[str, object]:
     """Submits the trial, waits for its end, and returns its status. Ctrl-C cancels the job."""
     config, job = configs.read(folder), liveness.claim(folder)
@@ -88,6 +95,6 @@ def run_to_end(folder: RunFolder) -> dict[str, object]:
             time.sleep(0.5)
     except KeyboardInterrupt:
         if (last := jobs.latest(folder)) and last.id and not scheduler.cancel(last):
-            print(f"Warning: Job {last.id} could not be cancelled.", file=sys.stderr)
+            warn(f"Job {last.id} could not be cancelled.")
         raise
     return status.describe(folder)

@@ -20,7 +20,7 @@ from keepstep.launch.config import LaunchConfig
 from keepstep.launch.leader.attempts.actions import JobEnd
 from keepstep.launch.leader.background.services import Services
 from keepstep.launch.leader.checkpoints import uploads
-from keepstep.launch.leader.health import preflight
+from keepstep.launch.leader.health import full_check
 from keepstep.launch.leader.loop import Loop
 from keepstep.launch.leader.rendezvous import Rendezvous
 from keepstep.launch.leader.state.exclusion_list import ExclusionList
@@ -87,7 +87,7 @@ class Leader:
         try:
             if config.resolved.check_only:
                 present, absent = rendezvous.gather()
-                preflight.full(run, config, self.nodes, present, list(absent))
+                full_check.run(run, config, self.nodes, present, list(absent))
                 return JobEnd("finished", "Checked.")
             assembly = rendezvous.take_over() if self._term.last_leader else None
             return self._loop.run(assembly or rendezvous.new_round(self._loop.may_blame, self.outages.affected))
@@ -159,7 +159,7 @@ class Leader:
         if end and not self._await_uploads(end):
             end = replace(end, cause=f"{end.cause} The upload has failed: `keepstep resume` repeats it.")
         self.begin_ending()
-        self.services.stop_replenishing(job_ends=end is not None)
+        self.services.stop_replacing(job_ends=end is not None)
         self.services.stop_acting()
         self.alarms.close()
         number = self._loop.claimer.last_attempt or self._loop.retry(
@@ -184,12 +184,8 @@ class Leader:
         self.services.close_exporters(wait=bool(end and end.state in jobs.ENDED))
         record.hook.close()
         scheduler = self.alarms.scheduler
-        if (
-            end
-            and self.allocation.managed
-            and (has_lost_nodes or scheduler.status.preempted)
-            and not scheduler.requeued
-        ):
+        may_stay_allocated = end and self.allocation.managed and (has_lost_nodes or scheduler.status.preempted)
+        if may_stay_allocated and not scheduler.requeued:
             self.nodes.wait_until_gone(5)
             self.allocation.cancel()
 
@@ -231,7 +227,7 @@ class Leader:
         self.storage_watch.close()
         if self._loop.context:
             self._loop.context.record.close()
-        self.services.stop_replenishing(job_ends=False)
+        self.services.stop_replacing(job_ends=False)
         self.services.close_exporters(wait=False)
         self.nodes.end_job("outvoted")
         if self.allocation.managed and not self._others_go_on():

@@ -19,7 +19,7 @@ from keepstep.launch.leader.attempts.actions import JobEnd
 from keepstep.launch.leader.attempts.attempt import Attempt
 from keepstep.launch.leader.attempts.roster import Roster
 from keepstep.launch.leader.background.services import Services
-from keepstep.launch.leader.health import node_test
+from keepstep.launch.leader.health import after_failure
 from keepstep.launch.leader.health.spare_checks import SpareChecks
 from keepstep.launch.leader.rendezvous import Assembly
 from keepstep.launch.leader.state.context import Context
@@ -41,6 +41,7 @@ from keepstep.protocol import messages
 from keepstep.run import files, journal, storage
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
+from keepstep.utils import units
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +71,11 @@ class Loop:
     def __init__(self, run: RunFolder, config: LaunchConfig, term: Term, leader: LeaderServices) -> None:
         self._run, self._config, self._term, self._leader = run, config, term, leader
         self._allocation, self._nodes = leader.allocation, leader.nodes
-        self._workload = config.workload
+        self._workload, self._workload_info = config.workload, config.workload_info
         self._waiter, self._alarms = leader.waiter, leader.alarms
         self.claimer = Claimer(run, term, self._nodes, self._allocation, self._waiter, self._expect_attempt)
         self.context: Context | None = None  # from the first claim on
-        has_other_nodes = config.launcher.nodes + config.launcher.spares > 1
+        has_other_nodes = config.launcher.all_nodes > 1
         self.may_blame = has_other_nodes or schedulers.get(config.launcher.kind).has_queue
         self._spare_checks = SpareChecks(config, self._nodes, self._alarms.nodes)
         self._unwritten: list[JsonDict] = []  # metrics and events that the previous leader may not have written
@@ -97,7 +98,7 @@ class Loop:
             context, plan = self._recover(state, failure, running, assembly)
             if plan.action != "restart":
                 self._leader.begin_ending()
-                self._leader.services.stop_replenishing(job_ends=True)
+                self._leader.services.stop_replacing(job_ends=True)
                 return actions.leave(context, plan, self._alarms)
             self._nodes.set_roster(context.recovery.roster, before=state.roster)
             if self._term.node not in context.recovery.roster:
@@ -110,33 +111,33 @@ class Loop:
             context = replace(context, recovery=state)
             had_gpus |= attempt.device == "cuda"
             if failure:
-                failure = node_test.after_failure(context, failure, had_gpus, self.may_blame)
+                failure = after_failure.with_findings(context, failure, had_gpus, self.may_blame)
             self._has_steps |= context.record.last_step > 0
             # If the wait is cut short, the next job makes the remaining on_commit calls.
             is_complete = attempt.is_complete and self.await_commit_hook()
             if is_complete and attempt.target_met is not None:
                 return actions.target_met(context, step, attempt.target_met)
             if is_complete:
-                text = f"Finished at step {step}." if self._has_steps else f"{self._workload.name()} has finished."
+                text = f"Finished at step {step}." if self._has_steps else f"{self._workload_info.name()} has finished."
                 return JobEnd("finished", text)
             only_grows = roster.can_grow and not self._alarms.cause(state.roster)
             if attempt.done and not failure and not only_grows:
                 failure = self._alarms.after_save(step, state.roster)
                 if not failure:
-                    where = f"at step {step}" if self._has_steps else self._workload.name()
+                    where = f"at step {step}" if self._has_steps else self._workload_info.name()
                     return JobEnd("stopped", f"Stopped {where}: {self._alarms.stop}.")
 
     def _recover(
-        self, known: RecoveryState, failure: Failure | None, running: messages.Running | None, assembly: Assembly
+        self, before: RecoveryState, failure: Failure | None, running: messages.Running | None, assembly: Assembly
     ) -> tuple[Context, Plan]:
         """Decides on the next attempt, claims it, and records why.
 
         If workers are still `running`, the failure concerns only spares, which are dropped without a restart.
         """
-        state, plan = known, Plan("restart", "")
+        state, plan = before, Plan("restart", "")
         if failure:
             decide = policy.drop_spares if running else policy.decide
-            state, plan = decide(known, failure, self._limits(), time.time())
+            state, plan = decide(before, failure, self._limits(), time.time())
             _log_decision(failure, state, plan)
         if plan.action == "new_job" and self._allocation.replaces_nodes:
             plan = replace(plan, text="")  # the job stays, and its next event says what the run waits for
@@ -148,9 +149,9 @@ class Loop:
                     plan, action="new_job", text="The job has none of its own nodes left. Moving to a new one."
                 )
         is_first = self.context is None
-        context = self._claim(state, plan, known.roster, running)
+        context = self._claim(state, plan, before.roster, running)
         if is_first and assembly.last_attempt is None:
-            self._announce_job(context.record, known.roster)
+            self._announce_job(context.record, before.roster)
         if failure:
             self._alarms.nodes.tolerate(plan.exclude)
             (actions.record_lost_spares if running else actions.carry_out)(context, failure, plan)
@@ -171,8 +172,7 @@ class Loop:
         self._nodes.set_roster(state.roster)
 
     def retry(self, what: str, operation: Callable[[], T]) -> T:
-        """Repeats an operation on the run folder until its storage works."""
-        return self._waiter.retry(what, partial(self._run.while_mounted, operation), final=())
+        return self._run.retry(self._waiter, what, operation)
 
     def _last_step(self) -> int:
         rows = self.retry("reading the metrics", partial(journal.tail, self._run.metrics))
@@ -186,7 +186,7 @@ class Loop:
         lost = tuple(node for node in roster if node not in self._nodes.members)
         if not lost:
             return None
-        cause = f"Lost contact with {', '.join(lost[:8])}"
+        cause = f"Lost contact with {units.show_names(lost)}"
         return Failure("lost", step, cause, lost, unnoticed=self._config.node_timeout)
 
     def _limits(self) -> policy.Limits:
@@ -197,7 +197,7 @@ class Loop:
             state = self.retry("reading state.json", partial(files.read_json, self._run.state))
         return policy.Limits(
             nodes=launcher.nodes,
-            fewest=min(launcher.nodes, max(launcher.min_nodes or launcher.nodes, state.get("fewest_nodes", 1))),
+            fewest=min(launcher.nodes, max(launcher.fewest_nodes, state.get("fewest_nodes", 1))),
             max_restarts=rules.max_restarts,
             max_skipped=rules.max_skipped_batches,
             skip_spikes=rules.skip_spikes,
@@ -206,7 +206,7 @@ class Loop:
             has_steps=self._has_steps,
             in_lockstep=self._workload.traits.run_in_lockstep,
             can_skip_batches=self._workload.traits.can_skip_batches,
-            memory_advice=self._workload.memory_advice,
+            memory_advice=self._workload_info.memory_advice,
         )
 
     def _claim(
@@ -219,10 +219,8 @@ class Loop:
         if self.context:
             self.context = replace(self.context, attempt=attempt, claim=number, recovery=state)
         else:
-            record, storage_parts = (
-                self.open_record(number),
-                (self._waiter, self._leader.outages, self._leader.exclusions),
-            )
+            record = self.open_record(number)
+            storage_parts = self._waiter, self._leader.outages, self._leader.exclusions
             self.context = Context(run, self._config, self._nodes, record, attempt, number, state, *storage_parts)
         return self.context
 
@@ -240,8 +238,7 @@ class Loop:
         return record
 
     def _announce_job(self, record: Record, nodes: tuple[str, ...]) -> None:
-        names = ", ".join(nodes[:8]) + (", ..." if len(nodes) > 8 else "")
-        text = f"Job {self._allocation.id or self._term.job} has started on {names}."
+        text = f"Job {self._allocation.id or self._term.job} has started on {units.show_names(nodes)}."
         record.event("job_started", text, job=self._term.job, since=_AGENT_STARTED)
 
     def _start_watching(self, context: Context, assembly: Assembly) -> None:

@@ -38,7 +38,7 @@ class Display:
         self._has_bar = self._console.is_terminal and self._shows_steps
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
         self._bar = Progress(*columns, console=self._console, disable=not self._has_bar)
-        self._task = self._bar.add_task("starting", total=config.workload.steps())
+        self._task = self._bar.add_task("starting", total=config.workload_info.steps())
         self._followed = run.metrics if self._shows_steps else run.logs / "rank-00000.log"
         self._follower = journal.Follower(self._followed)
         self._began = self._printed = time.monotonic()
@@ -46,7 +46,7 @@ class Display:
 
     def __enter__(self) -> Self:
         self._follower = storage.Waiter().retry(f"reading {self._followed}", self._follow_new_lines)
-        self.say(f"{self._run.path}: {self._config.workload.description()}")
+        self.say(f"{self._run.path}: {self._config.workload_info.description()}")
         self._bar.start()
         self._thread = background(self._keep_refreshing)
         return self
@@ -79,14 +79,14 @@ class Display:
     def summarize(self) -> int:
         """Prints the final status and the next command to run. Returns the exit code."""
         describe = partial(self._run.while_mounted, partial(status.describe, self._run, live=False))
-        about = storage.Waiter().retry("reading the record", describe)
+        run_status = storage.Waiter().retry("reading the record", describe)
         where = shlex.quote(str(self._run.path))
         next_step = f"keepstep resume {where}"
-        if about["state"] == "finished":
-            next_step = f"keepstep report {where}" if about["script"] else f"keepstep export {where} OUT"
+        if run_status["state"] == "finished":
+            next_step = f"keepstep report {where}" if run_status["script"] else f"keepstep export {where} OUT"
         took = time.monotonic() - self._began
-        self.say(f"\n{format.status(about)}\ntook        {took:.0f} s\nnext        {next_step}")
-        return int(about["state"] == "failed")
+        self.say(f"\n{format.summary(run_status)}\ntook        {took:.0f} s\nnext        {next_step}")
+        return int(run_status["state"] == "failed")
 
     def _follow_new_lines(self) -> journal.Follower:
         follower = journal.Follower(self._followed, from_tail=True)

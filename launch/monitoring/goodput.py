@@ -27,16 +27,8 @@ CAUSES = {
 }
 _LOST = ("replayed", "queue", "compile", "detection", "restart")  # the causes that count toward an incident's cost
 _LISTED_EVENTS = (
-    *(
-        "failed",
-        "warning",
-        "node_slow",
-        "spare_lost",
-        "batch_skipped",
-        "checkpoint_failed",
-        "checkpoint_damaged",
-        "no_room",
-    ),
+    *("failed", "warning", "node_slow", "spare_lost", "batch_skipped"),
+    *("checkpoint_failed", "checkpoint_damaged", "no_room"),
     *("storage_unavailable", "storage_available", "handover", "suspended"),
     *("spare_joined", "grown", "mismatch"),
 )
@@ -164,8 +156,8 @@ class GoodputLedger:
         what = event.get("cause", "")
         done = event["text"].removeprefix(f"{what}. ")
         how = _HOW_DETECTED.get(failure, "")
-        about = {"time": event["time"], "kind": failure, "what": f"{what}.", "how": how, "done": done}
-        self.incidents.append(about | {"nodes": event.get("nodes", []), "seconds": 0.0, "steps_lost": 0})
+        fields = {"time": event["time"], "kind": failure, "what": f"{what}.", "how": how, "done": done}
+        self.incidents.append(fields | {"nodes": event.get("nodes", []), "seconds": 0.0, "steps_lost": 0})
         self.recovering, self.first_step = True, []
 
     def _count_failed_step(self, until: float) -> None:

@@ -42,25 +42,23 @@ class Stint:
 class History:
     def __init__(self, run: RunFolder, until: Parent | None = None) -> None:
         """Loads the run. With `until`, it keeps only the steps up to the checkpoint from which another run branched."""
-        self.run, self.config, self.about = run, configs.read(run), status.describe(run)
+        self.run, self.config, self.status = run, configs.read(run), status.describe(run)
         self.events, ledger = journal.Follower(run.events).rows(), goodput.GoodputLedger()
         self.parent = parents.read(run, self.config)
         self._named: defaultdict[str, tuple[array[float], array[float]]] = defaultdict(lambda: (array("d"), array("d")))
         flat: list[float] = []
-        workload = self.config.workload
+        workload_info = self.config.workload_info
         for entry in goodput.entries(run, self.events, journal.Follower(run.metrics).stream()):
             ledger.take(entry)
             if goodput.sort_of(entry) == "step" and self._counts(entry, until):
                 if "tokens" not in entry:
-                    entry["tokens"] = workload.tokens_at(entry)
+                    entry["tokens"] = workload_info.tokens_at(entry)
                 self._add_named(entry, is_replay=bool(flat) and flat[-len(_KEYS)] >= entry["step"])
                 entry["clock"] = sum(ledger.seconds.values()) - ledger.seconds["queue"] - ledger.seconds["stopped"]
                 del flat[_offset_of_step(flat, entry["step"]) :]  # a replay replaces this and later steps
                 flat += (np.nan if (value := entry.get(key)) is None else value for key in _KEYS)
-        self.incidents, self.steps = (
-            ledger.incidents,
-            dict(zip(_KEYS, np.reshape(flat, (-1, len(_KEYS))).T, strict=True)),
-        )
+        self.incidents = ledger.incidents
+        self.steps = dict(zip(_KEYS, np.reshape(flat, (-1, len(_KEYS))).T, strict=True))
         self.starts = [event for event in self.events if event["kind"] in ("start", "resume")]
         self.starts = self.starts or [event for event in self.events if event["kind"] == "script_started"]
         self.samples: defaultdict[str, list[JsonDict]] = defaultdict(list)
@@ -114,8 +112,12 @@ class History:
                 self._named[key][0].append(row["step"])
                 self._named[key][1].append(value)
 
+    def values(self, key: str) -> Array:
+        """A metric's values, without the steps that lack it."""
+        return self.steps[key].compress(~np.isnan(self.steps[key]))
+
     def median(self, key: str) -> float | None:
-        values = self.steps[key][~np.isnan(self.steps[key])]
+        values = self.values(key)
         return float(np.median(values)) if len(values) else None
 
     def joules(self) -> float | None:
@@ -151,8 +153,10 @@ class History:
         found: list[Stint] = []
         for claim in claims.newest_first(self.run):
             end, last = min([last, *(time for time in ends if time > claim.time)]), claim.time
-            roles = {"training": claim.known.active, "spare": claim.known.spares} if claim.action == "restart" else {}
-            shown = list(dict.fromkeys([*shown, *sorted(claim.known.roster)]))[:most]
+            roles = (
+                {"training": claim.recovery.active, "spare": claim.recovery.spares} if claim.action == "restart" else {}
+            )
+            shown = list(dict.fromkeys([*shown, *sorted(claim.recovery.roster)]))[:most]
             for role, nodes in roles.items():
                 found += (Stint(node, role, claim.time, end) for node in sorted(set(shown).intersection(nodes)))
         return found

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from keepstep.errors import RunError, UserError
+from keepstep.errors import RunError, UserError, warn
 from keepstep.launch.monitoring import goodput, status, wandb_id
 from keepstep.launch.records import configs, jobs, scores
 from keepstep.launch.schedulers import liveness
@@ -109,7 +109,7 @@ def _id_of(run: RunFolder) -> str:
     try:
         return wandb_id.record(run)
     except OSError as error:  # a folder that is full or read-only can still be uploaded
-        print(f"Warning: {run.path / wandb_id.FILE} was not updated ({storage.reason(error)}).", file=sys.stderr)
+        warn(f"{run.path / wandb_id.FILE} was not updated ({storage.reason(error)}).")
         return wandb_id.of(run)
 
 
@@ -158,7 +158,7 @@ def _send(run: RunFolder, remote: Any, follow: bool) -> None:
     ledger, events, metrics = goodput.GoodputLedger(), journal.Follower(run.events), journal.Follower(run.metrics)
     rows, restarts = _Rows(run, remote), 0
     while True:
-        about, launched = status.describe(run, live=follow or None), ledger.seen["job"]
+        run_status, launched = status.describe(run, live=follow or None), ledger.seen["job"]
         for entry in goodput.entries(run, events.stream(), metrics.stream()):
             if (sort := goodput.sort_of(entry)) == "job" and entry["time"] <= launched:
                 continue
@@ -174,10 +174,14 @@ def _send(run: RunFolder, remote: Any, follow: bool) -> None:
         incidents = [
             _dated(incident["time"], goodput.sentence(incident)) for incident in ledger.incidents[-_INCIDENTS:]
         ]
-        summary = {"state": about["state"], "goodput": about["goodput"], "wall_seconds": about["seconds"]}
+        summary = {
+            "state": run_status["state"],
+            "goodput": run_status["goodput"],
+            "wall_seconds": run_status["seconds"],
+        }
         remote.summary.update(summary | {"incidents": incidents})
-        if not follow or about["state"] in jobs.ENDED:
-            remote.finish(int(about["state"] == "failed"))
+        if not follow or run_status["state"] in jobs.ENDED:
+            remote.finish(int(run_status["state"] == "failed"))
             return
         time.sleep(_POLL_SECONDS)
 

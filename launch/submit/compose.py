@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from keepstep import conf
-from keepstep.errors import UserError, suggest
+from keepstep.errors import UserError, suggest, warn
 from keepstep.launch.config import LaunchConfig, schema, urls
 from keepstep.launch.config.schema import key_of
 from keepstep.trainer.config import Config, synonyms
@@ -67,11 +67,11 @@ def members(args: list[str], sweeps_unasked: bool = True) -> list[tuple[Config, 
 
     @hydra.main(config_path=str(_CONF), config_name="config", version_base="1.3")
     def collect(config: DictConfig) -> None:
-        about, name = HydraConfig.get(), None
-        if about.mode == RunMode.MULTIRUN:
-            varied = [_without_credentials(o) for o in about.overrides.task if o.partition("=")[0] in swept]
+        hydra_config, name = HydraConfig.get(), None
+        if hydra_config.mode == RunMode.MULTIRUN:
+            varied = [_without_credentials(o) for o in hydra_config.overrides.task if o.partition("=")[0] in swept]
             name = re.sub(r"[^\w.,=+-]", "_", ",".join(varied).replace("++", ""))[-160:].lstrip(".") or "run"
-        runs.append((_plain(config), name, [*folder, *about.overrides.task]))
+        runs.append((_plain(config), name, [*folder, *hydra_config.overrides.task]))
 
     finder = argparse.ArgumentParser("keepstep", add_help=False, allow_abbrev=False)
     finder.add_argument("--config-dir", "-cd")
@@ -178,7 +178,7 @@ def _parsed(text: str) -> Any:
 def _warn_of_shadowed_files(folder: Path) -> None:
     for path in folder.glob("*/*.yaml"):
         if (_CONF / path.relative_to(folder)).exists():
-            print(f"Warning: {path} is ignored, since keepstep has one of that name. Rename it.", file=sys.stderr)
+            warn(f"{path} is ignored, since keepstep has one of that name. Rename it.")
 
 
 @contextmanager

@@ -1,11 +1,10 @@
 """Makes a run folder from a run's remote tier, for `keepstep resume URL`."""
 
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from keepstep.errors import UserError
+from keepstep.errors import UserError, warn
 from keepstep.launch.config import LaunchConfig
 from keepstep.launch.records import configs, project
 from keepstep.launch.remote import download
@@ -22,23 +21,21 @@ def restored(remote: RemoteRun, run: RunFolder, step: int | None) -> bool:
         if run.id != remote.store.run:
             raise UserError(f"run.dir={run.path} holds another run. Name a new folder.")
         return False
-    config = _without_volume_defaults(download.restore(remote, run, step))
-    if config.script_name:
+    config = download.restore(remote, run, step)
+    exclusions = _unless_volume_default(config.launcher.exclusions)
+    config = replace(config, launcher=replace(config.launcher, exclusions=exclusions))
+    if isinstance(config, Config):
+        config = replace(config, data=replace(config.data, cache_dir=_unless_volume_default(config.data.cache_dir)))
+    else:
         config = _with_project(run, config)
     journal.append(run.events, journal.event("restored", f"Restored the run from {remote.url}.", url=remote.url))
     configs.write(run, config)
     return True
 
 
-def _without_volume_defaults(config: LaunchConfig) -> LaunchConfig:
-    """Clears the default paths that the scheduler placed on the old cluster's volume. The launch picks new ones."""
-
-    def own(path: str | None) -> str | None:
-        return None if path and Path(path).parent.name == VOLUME_DEFAULTS else path
-
-    if isinstance(config, Config):
-        config = replace(config, data=replace(config.data, cache_dir=own(config.data.cache_dir)))
-    return replace(config, launcher=replace(config.launcher, exclusions=own(config.launcher.exclusions)))
+def _unless_volume_default(path: str | None) -> str | None:
+    """Clears a default path that the scheduler placed on the old cluster's volume. The launch picks a new one."""
+    return None if path and Path(path).parent.name == VOLUME_DEFAULTS else path
 
 
 def _with_project(run: RunFolder, config: LaunchConfig) -> LaunchConfig:
@@ -56,6 +53,6 @@ def _with_project(run: RunFolder, config: LaunchConfig) -> LaunchConfig:
 
     Path(moved(folder)).mkdir(parents=True, exist_ok=True)
     command = resolved.script if resolved.script[0] == "-m" else [moved(Path(resolved.script[0])), *resolved.script[1:]]
-    print(f"Warning: {folder} is not here, so the script runs in {moved(folder)}, with only its code.", file=sys.stderr)
+    warn(f"{folder} is not here, so the script runs in {moved(folder)}, with only its code.")
     resolved = replace(resolved, script=command, script_folder=moved(folder), script_project=str(stand_in))
     return replace(config, resolved=resolved)

@@ -314,8 +314,8 @@ class Config(LaunchConfig):
         return replace(self, data=data, eval=replace(self.eval, sets=sets))
 
     def shareable(self) -> dict[str, Any]:
-        """The config with its secrets hidden (`for_colleagues`), without the model keys that this run does not use."""
-        plain = self.for_colleagues()
+        """The config with its secrets hidden (`redacted`), without the model keys that this run does not use."""
+        plain = self.redacted()
         if self.model.is_external:
             plain["model"] = {key: plain["model"][key] for key in EXTERNAL_KEYS}
         return plain

@@ -11,6 +11,7 @@ from keepstep.launch.leader.state.context import Context
 from keepstep.launch.recovery import mismatches
 from keepstep.launch.recovery.policy import Dispute, Failure, RecoveryState
 from keepstep.protocol import messages
+from keepstep.utils import units
 
 
 class Arbiter:
@@ -31,8 +32,8 @@ class Arbiter:
         spare_can_decide = report.what == "gradients" and len(involved) == 2 and bool(spares) and not is_retrial
         if not spare_can_decide:
             failure = _undecided(report, finding)
-            about = {"step": report.step, "nodes": involved[:8], "trusted_step": report.trusted_step}
-            context.record.event("mismatch", f"{failure.cause}.", **about)
+            details = {"step": report.step, "nodes": involved[:8], "trusted_step": report.trusted_step}
+            context.record.event("mismatch", f"{failure.cause}.", **details)
             return failure
         dispute = Dispute(report.step, context.ranks, finding.disputed)
         self.after_save = Failure("disputed", report.step - 1, _cause(report, finding), (involved[0],), dispute=dispute)
@@ -72,8 +73,9 @@ def _judge(report: messages.Mismatch, state: RecoveryState, per_node: int) -> mi
 
 
 def _cause(report: messages.Mismatch, finding: mismatches.Finding) -> str:
-    names = ", ".join(finding.involved[:8]) + (", ..." if len(finding.involved) > 8 else "")
-    return f"At step {report.step}, {report.what} that should be the same differ, on {names}"
+    return (
+        f"At step {report.step}, {report.what} that should be the same differ, on {units.show_names(finding.involved)}"
+    )
 
 
 def _undecided(report: messages.Mismatch, finding: mismatches.Finding) -> Failure:

@@ -107,7 +107,7 @@ class Attempt:
         context, recovery, state = self._context, self._context.recovery, self._record.state
         self._resume = resume = ResumePoint(context)
         self._step, replicated = resume.step, resume.replicated
-        self._ranks.has_steps |= resume.listing is not None
+        self._ranks.has_steps |= resume.manifest is not None
         log.info("Starting %d ranks on %s, after step %d.", context.ranks, ", ".join(self._active), self.step)
         dispute = recovery.dispute
         start = messages.StartTraining(
@@ -116,7 +116,7 @@ class Attempt:
             first_rank=0,
             run_id=context.run.id,
             nodes=len(self._active),
-            resuming=resume.listing is not None,
+            resuming=resume.manifest is not None,
             newest_slot=resume.slot,
             last_saves=resume.last_saves(),
             copy_seconds=state["copy_seconds"],
@@ -144,7 +144,7 @@ class Attempt:
             # Update the roster before reading a message. A change needs a claim, which can be slow, and the watchdog
             # must see the messages that arrive meanwhile.
             if not (self._is_stopping or doubtful or self._alarms.is_deposed):
-                self._roster.tend(self.step, self._needs_gpus or self.device == "cuda")
+                self._roster.update(self.step, self._needs_gpus or self.device == "cuda")
                 if self._roster.can_grow:
                     self._stop_if_alarmed()
             message = self._next_message(min(grace_ends, self._watchdog.deadline))
@@ -169,9 +169,8 @@ class Attempt:
                 case _ if message.attempt != self._context.attempt:  # from an earlier attempt or a dismissed node
                     pass
                 case messages.CheckpointCorrupt() if self._resume:
-                    if self._nodes.members.keys() >= set(
-                        self._roster.state.roster
-                    ):  # a lost spare may have had a good copy
+                    # A lost spare may have had a good copy.
+                    if self._nodes.members.keys() >= set(self._roster.state.roster):
                         self._resume.mark_corrupt(message.cause)
                     return None
                 case messages.WorkerStopped():
@@ -337,7 +336,11 @@ class Attempt:
         log.info("There has been %s. The positions of the ranks that answer: %s.", how, positions)
         stuck = self._stuck_ranks(positions)
         nodes = tuple(dict.fromkeys(self._active[rank // self._per_node] for rank in stuck))
-        who = f"Rank {', '.join(map(str, stuck[:8]))} on {', '.join(nodes[:8])} is stuck" if stuck else "All ranks wait"
+        who = (
+            f"Rank {', '.join(map(str, stuck[:8]))} on {units.show_names(nodes)} is stuck"
+            if stuck
+            else "All ranks wait"
+        )
         cause = f"{who}: {how} (each rank's stack is in its log)"
         return Failure("hang", self.step, cause, nodes, unnoticed=time.monotonic() - since)
 

@@ -32,13 +32,13 @@ class Alarms:
         self, run: RunFolder, config: LaunchConfig, job: int, allocation: Allocation, wake: Callable[[], None]
     ) -> None:
         """`wake` is called whenever there is a new reason."""
-        self._allocation, self._wake, self._workload = allocation, wake, config.workload
+        self._allocation, self._wake, self._config = allocation, wake, config
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._signals: dict[str, str] = {}  # the first "stop" and the first "warning", under the lock
         self.has_sigterm = False
         self.run_folder = RunFolderWatch(jobs.file(run, job, "stop"), wake, self._closed)
-        self.nodes = NodeWatch(config.launcher.nodes + config.launcher.spares, wake, self._closed)
+        self.nodes = NodeWatch(config.launcher.all_nodes, wake, self._closed)
         self.scheduler = SchedulerWatch(run, config, job, allocation, wake, self._closed)
 
     def start(self, record: Record, exclusions: ExclusionList) -> None:
@@ -55,7 +55,7 @@ class Alarms:
         It runs on the thread that reads that node's channel, so the signal is known before the node's next message is
         handled.
         """
-        meaning = "warning" if self._allocation.is_warning(signal.name) else "stop"
+        meaning = "warning" if signal.name in self._allocation.warning_signals else "stop"
         log.info("%s got %s, which counts as a %s.", signal.node, signal.name, meaning)
         with self._lock:
             self.has_sigterm |= signal.name == "SIGTERM"
@@ -99,8 +99,8 @@ class Alarms:
         if self.stop:
             return None
         if self.warning:
-            is_saved = self._workload.traits.always_attaches
-            done = f"Saved step {step}" if is_saved else f"Stopped {self._workload.name()}"
+            is_saved = self._config.workload.traits.always_attaches
+            done = f"Saved step {step}" if is_saved else f"Stopped {self._config.workload_info.name()}"
             return Failure("paused", step, f"{done}: {self.warning}")
         if signalled:
             cause = ", ".join(self.nodes.leaving[node].cause for node in signalled[:8])

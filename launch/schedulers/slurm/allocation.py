@@ -2,19 +2,22 @@
 
 import importlib
 import os
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Self
 
 from keepstep.launch.config import LaunchConfig, Launcher
-from keepstep.launch.schedulers.base import Allocation, JobStatus, NextJob, SpareSource
-from keepstep.launch.schedulers.slurm import controller, resubmit, spare_job
+from keepstep.launch.schedulers.base import Allocation, JobStatus, NextJob
+from keepstep.launch.schedulers.replacer import RunRecord
+from keepstep.launch.schedulers.slurm import controller, resubmit
+from keepstep.launch.schedulers.slurm.replacer import SpareJobs
 from keepstep.run.folder import RunFolder
 
 
-class SlurmAllocation(Allocation, SpareSource):
+class SlurmAllocation(Allocation):
     kind = "slurm"
     managed = True
+    # SLURM sends SIGTERM for preemption, a requeue, the time limit and scancel. `status` tells them apart.
+    warning_signals = ("SIGUSR1", "SIGUSR2", "SIGTERM")
 
     def __init__(self, job: controller.OwnJob) -> None:
         # Import this now: storage may be unavailable by the time that the next job has to be submitted.
@@ -22,6 +25,7 @@ class SlurmAllocation(Allocation, SpareSource):
         env = os.environ
         self._job = job
         self.id = job.id
+        self.cluster = env.get("SLURM_CLUSTER_NAME")
         self.deadline = job.end
         self.node_name = env.get("SLURMD_NODENAME")
         self.node_index = int(env.get("SLURM_NODEID", 0))
@@ -42,17 +46,10 @@ class SlurmAllocation(Allocation, SpareSource):
         return self._job.nodes if launcher.kind == "slurm" else super().expected_nodes(launcher)
 
     def node_names(self) -> list[str]:
-        return self._job.node_names()
-
-    def record_fields(self) -> dict[str, str | None]:
-        return {"cluster": os.environ.get("SLURM_CLUSTER_NAME")}
-
-    def is_warning(self, signal_name: str) -> bool:
-        """SLURM sends SIGTERM for preemption, a requeue, the time limit and scancel. `status` tells them apart."""
-        return signal_name != "SIGINT"
+        return controller.host_names(self._job.nodelist)
 
     def status(self, tries: int = 1) -> JobStatus | None:
-        return self._job.standing(tries)
+        return self._job.status(tries)
 
     def hand_on(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
         text = resubmit.hand_on(run, config, job, self._job, avoid)
@@ -61,17 +58,11 @@ class SlurmAllocation(Allocation, SpareSource):
     def rescue(self, run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
         return resubmit.rescue(run, job, cause, avoid)
 
-    def spare_request(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> Callable[[], str]:
-        return partial(spare_job.send, spare_job.prepare(run, config, job, self.deadline, avoid))
-
-    def live_spares(self, ids: Collection[str]) -> set[str] | None:
-        return spare_job.live(ids)
-
-    def cancel_spares(self, ids: Collection[str]) -> None:
-        spare_job.cancel(ids)
+    def replacer(self, run: RunFolder, config: LaunchConfig, job: int, record: RunRecord) -> SpareJobs:
+        return SpareJobs(run, config, job, self.deadline, record)
 
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
-        return resubmit.take_up(run, submitted_as)
+        return resubmit.own_record_number(run, submitted_as)
 
     def after_agents(self, run: RunFolder, job: int, code: int) -> int:
         return resubmit.after_srun(run, job, code)

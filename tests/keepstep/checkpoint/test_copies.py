@@ -12,8 +12,13 @@ def peer(tmp_path):
     path = local.path_of(tmp_path, (1, 5), 0)
     path.parent.mkdir()
     path.write_bytes(b"weights")
+
+    def answer(connection):
+        for request in connection.read_all():
+            copies.answer_read(connection, request, partial(local.path_of, tmp_path))
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        channel.serve(listener, b"secret", partial(copies.answer_peer, path_of=partial(local.path_of, tmp_path)))
+        channel.serve(listener, b"secret", answer)
         yield listener.getsockname()
 
 
@@ -28,7 +33,7 @@ def test_a_replica_is_read_only_with_the_secret(peer):
 def test_a_stranger_gets_no_data_and_plants_none(peer, tmp_path):
     with socket.create_connection(peer) as sock:
         sock.sendall(bytes(16))
-        channel.Channel(sock).offer("ReadReplica", key=[1, 5], rank=0, start=0, count=7)
+        channel.Channel(sock).try_send("ReadReplica", key=[1, 5], rank=0, start=0, count=7)
         answer = b""
         with pytest.raises(ConnectionError):
             while True:
