@@ -6,8 +6,8 @@ import pytest
 
 from keepstep import conf
 from keepstep.trainer.plan import memory
-from tests.null_gpu.engine import configure, expected_syncs, steps
 from keepstep.trainer.plan.inputs import Layout, Work
+from tests.null_gpu.engine import configure, expected_syncs, steps
 
 pytestmark = [pytest.mark.null_gpu, pytest.mark.slow]
 
