@@ -125,5 +125,5 @@ def test_a_known_milestone_is_kept_and_not_read_again(tmp_path, monkeypatch):
     (first / manifest.NAME).write_text(replace(manifest.read(first), milestone=True).text())
     shared.scan(tmp_path, "run", known)
     monkeypatch.setattr(manifest, "read", lambda path, whole=manifest.read: read.append(path) or whole(path))
-    shared.prune(tmp_path, "run", 1, set(), known=known)
+    shared.prune(tmp_path, "run", 1, set(), milestones=known)
     assert first not in read and steps(tmp_path) == [1, 3]

@@ -260,7 +260,7 @@ def test_a_dispute_blames_nobody_and_what_follows_it_outlives_the_leader(tmp_pat
 
     (run := RunFolder(tmp_path)).make()
     for number, state in enumerate((disputed, decided), 1):
-        claims.make(run, claims.Claim(number, known=state))
+        claims.make(run, claims.Claim(number, recovery=state))
     assert [claim.recovery for claim in claims.newest_first(run)] == [decided, disputed]
 
 
