@@ -63,6 +63,17 @@ class World:
         self.broadcast(torch.frombuffer(text, dtype=torch.uint8), 0)
         return json.loads(text)
 
+    def gather_json(self, value: Any) -> list[Any]:
+        """Returns each rank's `value`, on every rank. It needs a `group`."""
+        if self.size == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        longest = max(self.sum_over_ranks([len(text) if rank == self.rank else 0 for rank in range(self.size)]))
+        own = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8)
+        texts = [torch.empty_like(own) for _ in range(self.size)]
+        self.group.allgather([texts], [own]).wait()
+        return [json.loads(each.numpy().tobytes()) for each in texts]
+
     def position(self, flight_record: Path, pipelined: bool) -> list[int]:
         """How far this rank is when the job hangs: how many collectives it has issued.
 
@@ -82,6 +93,12 @@ class World:
         """
         for group in _world.pg_map:
             group.set_timeout(_NEVER)
+
+    def hardware(self) -> str:
+        """What decides which kernels this rank runs, and so how it rounds."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return torch.backends.cpu.get_cpu_capability()
 
     def spare_gpu_memory(self) -> int | None:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None

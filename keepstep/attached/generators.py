@@ -1,17 +1,37 @@
-"""The global random generators of Python, NumPy and torch."""
+"""Reads and sets the states of random generators: the global ones, and those that a data loader's parts keep."""
 
+import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
+
+States = dict[str, tuple[str, Any]]  # by a generator's name: its kind, and its state
+
+_KINDS = {
+    random.Random: "python",
+    np.random.RandomState: "numpy",
+    np.random.Generator: "numpy generator",
+    torch.Generator: "torch",
+}
+_GLOBAL = {
+    "python": random.random.__self__,  # type: ignore[attr-defined]
+    "numpy": np.random.rand.__self__,  # type: ignore[attr-defined]
+    "torch": torch.default_generator,
+}
+_MOST_OWNERS = 200
+_LONGEST_LIST = 16  # a longer list holds data, and not transforms or data sets
+_NOT_FOLLOWED = ("_iterator", "gradient_state")  # these lead to what only exists while a loader is being read
 
 
-def get_state(cuda: bool = False) -> dict[str, Any]:
+def get_state() -> dict[str, Any]:
+    """The state of the global generators, with CUDA's."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
-    if cuda and torch.cuda.is_initialized():  # type: ignore[no-untyped-call,unused-ignore]
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call,unused-ignore]
         state["cuda"] = torch.cuda.get_rng_state()
     return state
 
@@ -24,43 +44,107 @@ def set_state(state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(state["cuda"])
 
 
-def own_seeds() -> list[int]:
-    """Derives seeds for Python, NumPy and torch from how the script has seeded each, without drawing any numbers."""
-    numpy_state = np.random.get_state(legacy=False)["state"]
-    numpy_bytes = b"".join(np.asarray(value).tobytes() for value in numpy_state.values())
-    return [_hash(random.getstate()), _hash(numpy_bytes), torch.initial_seed()]
+class Generators:
+    """The CPU's global generators, and each one that is an attribute of `roots` or of the objects that they hold.
 
-
-def seed_from(seeds: Sequence[int], *place: object) -> None:
-    """Seeds Python's, NumPy's and torch's CPU generators, each from its entry in `seeds` combined with `place`.
-
-    `place` identifies a position in the data, such as an epoch and a batch.
-    """
-    random.seed(_hash((seeds[0], place)))
-    np.random.seed(_hash((seeds[1], place)) % 2**32)
-    torch.default_generator.manual_seed(_hash((seeds[2], place)))
-
-
-def _hash(value: object) -> int:
-    return xxhash.xxh3_64_intdigest(repr(value).encode())
-
-
-class Private:
-    """A private state for the CPU's random generators.
-
-    A `with` block swaps it in, and restores the global state on exit.
+    The latter are called *own* generators, and are named by their path, as in "loader.dataset.rng".
     """
 
-    def __init__(self, seeds: Sequence[int], *place: object) -> None:
-        outer = get_state()
-        seed_from(seeds, *place)
-        self.state = get_state()
-        set_state(outer)
+    def __init__(self, **roots: Any) -> None:
+        self._owners = _owners(roots)
 
-    def __enter__(self) -> None:
-        self._outer = get_state()
-        set_state(self.state)
+    def get(self) -> States:
+        return global_states() | self.get_own()
 
-    def __exit__(self, *_: object) -> None:
-        self.state = get_state()
-        set_state(self._outer)
+    def get_own(self) -> States:
+        return {
+            f"{path}.{name}": _state_of(value)
+            for path, owner in self._owners.items()
+            for name, value in vars(owner).items()
+            if type(value) in _KINDS
+        }
+
+    def set(self, states: States) -> None:
+        """Also creates the own generators that are missing, since a collator may make its own at its first batch."""
+        for name, (kind, state) in states.items():
+            path, _, attribute = name.rpartition(".")
+            if name in _GLOBAL:
+                _set_state_of(_GLOBAL[name], state)
+            elif path in self._owners:
+                attributes = vars(self._owners[path])
+                if attributes.get(attribute) is None:
+                    attributes[attribute] = _new(kind, state)
+                if _KINDS.get(type(attributes[attribute])) == kind:
+                    _set_state_of(attributes[attribute], state)
+
+
+def global_states() -> States:
+    return {name: _state_of(generator) for name, generator in _GLOBAL.items()}
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Undoes the block's draws from the CPU's global generators."""
+    before = global_states()
+    try:
+        yield
+    finally:
+        Generators().set(before)
+
+
+def to_text(value: Any) -> str:
+    """Plain data with `States` in it, as JSON. A checkpoint takes one string much faster than thousands of numbers."""
+    return json.dumps(value, default=np.ndarray.tolist)
+
+
+def has_same_seed(one: tuple[str, Any], other: tuple[str, Any]) -> bool:
+    """False if these are states of torch generators that were seeded differently. Other kinds do not keep a seed."""
+    seed_digits = 16
+    return one[0] != "torch" or bool(one[1][:seed_digits] == other[1][:seed_digits])
+
+
+def _state_of(generator: Any) -> tuple[str, Any]:
+    match kind := _KINDS[type(generator)]:
+        case "python":
+            return kind, generator.getstate()
+        case "numpy":
+            return kind, generator.get_state(legacy=False)
+        case "numpy generator":
+            return kind, generator.bit_generator.state
+    return kind, generator.get_state().numpy().tobytes().hex()
+
+
+def _set_state_of(generator: Any, state: Any) -> None:
+    match _KINDS[type(generator)]:
+        case "python":
+            version, words, next_gauss = state
+            generator.setstate((version, tuple(words), next_gauss))
+        case "numpy":
+            generator.set_state(state)
+        case "numpy generator":
+            generator.bit_generator.state = state
+        case "torch":
+            generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+
+
+def _new(kind: str, state: Any) -> Any:
+    if kind == "numpy generator":
+        return np.random.Generator(getattr(np.random, state["bit_generator"])())
+    return next(generator_type for generator_type, name in _KINDS.items() if name == kind)()
+
+
+def _owners(roots: dict[str, Any]) -> dict[str, Any]:
+    """The objects that can be reached from `roots`, nearest first, by their path."""
+    owners: dict[str, Any] = {}
+    seen: set[int] = set()
+    pending = list(roots.items())
+    for path, value in pending:
+        if id(value) in seen or type(value) in _KINDS or isinstance(value, type | ModuleType | FunctionType):
+            continue
+        seen.add(id(value))
+        if type(value) in (list, tuple) and len(value) <= _LONGEST_LIST:
+            pending += [(f"{path}[{index}]", item) for index, item in enumerate(value)]
+        elif hasattr(value, "__dict__") and len(owners) < _MOST_OWNERS:
+            owners[path] = value
+            pending += [(f"{path}.{name}", item) for name, item in vars(value).items() if name not in _NOT_FOLLOWED]
+    return owners

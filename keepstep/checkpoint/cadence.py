@@ -82,7 +82,8 @@ def assign(
 
     `held` has the slots that are unavailable on any rank, by reason. A tier that is still copying is skipped, so
     work never piles up. Only an `urgent` save (a milestone, a stop) may queue behind another. The shared
-    tier may take a slot that the local or the peer tier holds: that copy then fails its hashes, and is dropped.
+    tier may take a slot that the local or the peer tier holds: that copy then fails its hashes, and is dropped. The
+    slots that are held as `older` are taken last.
     """
     usable = set(range(slots)) - held["absent"] - held["newest"] - held["sealing"] - held["shared"]
     idle = usable - held["local"] - held.get("peer", set())
@@ -92,4 +93,13 @@ def assign(
         "shared": bool(usable) and len(held["shared"]) < (2 if urgent else 1),
     }
     tiers = [tier for tier in TIERS if tier in due and can_save[tier]]
-    return (min(idle or usable) if tiers else None), tiers
+    return (min(idle - held.get("older", set()) or idle or usable) if tiers else None), tiers
+
+
+def older_slots(steps: Mapping[int, int], step: int, behind: int) -> set[int]:
+    """The slots to leave alone at `step`, so that some snapshot is always at least `behind` steps old.
+
+    `steps` has the step of each slot's snapshot.
+    """
+    oldest_needed = max((saved for saved in steps.values() if saved <= step - behind), default=0)
+    return {slot for slot, saved in steps.items() if saved >= oldest_needed}

@@ -74,7 +74,7 @@ class CheckpointManager:
         self._sealing: dict[int, Future[None]] = {}
         self._copying: dict[str, dict[int, int]] = {"local": {}, "shared": {}}  # by tier and step: the slot
         self._newest_slot = start.newest_slot  # the slot of the newest snapshot that all ranks hold
-        self._steps: dict[int | None, int] = {}  # by slot: the step that this attempt has saved in it
+        self._steps: dict[int, int] = {}  # by slot: the step that this attempt has saved in it
         self._last_shared = start.last_saves["shared"][0]  # the last step that was sent to the shared tier
         self._durable: int | None = None  # the last step that was committed in the shared tier
         self._skip_reported_at: dict[str, float] = {}
@@ -105,7 +105,9 @@ class CheckpointManager:
     @property
     def newest_step(self) -> int | None:
         """The newest step in the memory tier."""
-        return self._steps.get(self._newest_slot) if "memory" in self.slots.tiers else None
+        if self._newest_slot is None or "memory" not in self.slots.tiers:
+            return None
+        return self._steps.get(self._newest_slot)
 
     @property
     def last_shared_step(self) -> int:
@@ -156,9 +158,11 @@ class CheckpointManager:
             objections.add("slow")
         return [float(item in objections) for item in _BALLOT]
 
-    def after_step(self, progress: Progress, tally: list[float]) -> None:
-        """Takes a snapshot if the summed votes allow one."""
+    def after_step(self, progress: Progress, tally: list[float], keep_behind: int = 0) -> None:
+        """Takes a snapshot if the summed votes allow one. If slots suffice, one stays `keep_behind` steps old."""
         objections, held = self._count(tally)
+        if keep_behind:
+            held["older"] = cadence.older_slots(self._steps, progress.step, keep_behind)
         due = {tier for tier in TIERS if f"wait {tier}" not in objections}
         every = self._settings.keep_every
         is_milestone = bool(every and progress.step // every > self._last_shared // every)
@@ -169,7 +173,7 @@ class CheckpointManager:
             due.add("memory")
         slot, tiers = cadence.assign(due, is_milestone, held, MOST_SLOTS)
         if slot is not None and self._has_resized():
-            return self.after_step(progress, self._world.sum_over_ranks(self.vote(progress.step)))
+            return self.after_step(progress, self._world.sum_over_ranks(self.vote(progress.step)), keep_behind)
         for tier in due.difference(tiers):
             self._clocks[tier].skipped(progress.step)
             self._report_skip(tier, progress.step, held)

@@ -256,6 +256,7 @@ class StartTraining(Start):
     suspect: int | None
     skipped: list[int]
     accepted: list[int]  # batches that are trained on although their loss spikes
+    expected: JsonDict = field(default_factory=dict)  # the fields of a `proof.Expected`
     needs_gpus: bool = False  # the job has had them, so train.device=auto may not fall back on the CPU
     replicated: Key | None = None  # the snapshot to keep in memory until a newer one is replicated
     replicated_slot: int | None = None  # the slot that holds that snapshot
@@ -446,6 +447,19 @@ class StepDone(Report):
 
     def row(self) -> JsonDict:
         return {"step": self.step, "attempt": self.attempt, "time": self.time, **self.metrics}
+
+
+class StepAhead(Report):
+    """A step that a script has taken after saving for a stop, only so that its resume has steps to compare."""
+
+    step: int
+    fingerprint: JsonDict
+
+
+class ResumeChecked(Report):
+    verdict: str  # one of `proof.VERDICTS`
+    reason: str
+    has_proved: bool
 
 
 class StepTimes(Report):

@@ -12,7 +12,8 @@ class Traits(NamedTuple):
     always_attaches: bool
     exit_when_done: bool  # the workers exit after their last step; if False, they wait to be killed
     run_in_lockstep: bool  # each rank does the same work, so one that is behind the others is stuck
-    can_skip_batches: bool
+    can_move_batches: bool  # a suspect batch can be run again on other ranks, which tells bad data from a bad node
+    saves_whole_state: bool  # if False, the first resume goes back far enough to show whether any state is lost
 
 
 class Workload(Protocol):

@@ -205,7 +205,7 @@ class Loop:
             unit=self._workload.node_unit(),
             has_steps=self._has_steps,
             in_lockstep=self._workload.traits.run_in_lockstep,
-            can_skip_batches=self._workload.traits.can_skip_batches,
+            can_move_batches=self._workload.traits.can_move_batches,
             memory_advice=self._workload_info.memory_advice,
         )
 

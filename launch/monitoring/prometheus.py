@@ -2,6 +2,7 @@
 
 import time
 
+from keepstep.proof import VERDICTS
 from keepstep.run.files import JsonDict
 
 _STATES = ("queued", "running", "recovering", "finished", "stopped", "failed")
@@ -34,6 +35,9 @@ def text(statuses: list[JsonDict]) -> str:
             add(key.replace("per_s", "per_second"), meaning, status[key], run=run)
         for state in _STATES:
             add("state", "1 for the run's current state, else 0.", status["state"] == state, run=run, state=state)
+        for verdict in VERDICTS:
+            meaning = "1 for the result of checking the last resume, else 0."
+            add("last_resume", meaning, status["last_resume"] == verdict, run=run, verdict=verdict)
         for cause, seconds in status["seconds"].items():
             add("wall_seconds", "Time since submission, by cause.", seconds, run=run, cause=cause)
         for tier, step in status["checkpoints"].items():

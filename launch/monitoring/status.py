@@ -85,6 +85,8 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
         "seconds_since_step": time.time() - last["time"] if rows else None,
         "seconds_left": pace * (steps - last["step"]) if pace and steps and state not in jobs.ENDED else None,
         "restarts": record.get("restarts", 0),
+        "last_resume": record.get("last_resume"),
+        "last_resume_reason": record.get("last_resume_reason"),
         "job_id": job.id if job else None,
         "workers": record["workers"] if state in ("running", "recovering") else [],
         "excluded_nodes": sorted(exclusions.of_run(run, config)),

@@ -46,6 +46,7 @@ class Failure:
         "miscomputed",  # nodes compute wrong numbers, and must leave
         "disputed",  # two nodes disagree on a result, and a spare is to decide which is wrong
         "mismatch",  # ranks disagree on a result, and no node can be blamed
+        "diverged",  # the steps that were taken again differ from their record
         "paused",  # the job's time is up
     ]
     step: int  # the last step that was finished
@@ -79,7 +80,7 @@ class Limits:
     unit: int = 1  # the layout fits multiples of this many nodes
     has_steps: bool = True  # false for a script that reports none. `step` then counts periods of running time.
     in_lockstep: bool = True  # all ranks do the same work, so a bug is the same whichever rank reports it
-    can_skip_batches: bool = True
+    can_move_batches: bool = True
     memory_advice: str = ""
 
 
@@ -155,6 +156,8 @@ def _decide(before: RecoveryState, failure: Failure, limits: Limits, now: float)
     state = replace(state, failures=(*state.failures, failure))
     when = f"after step {failure.step}" if limits.has_steps else "within script.progress_after"
 
+    if failure.kind == "diverged":
+        return _give_up(state, failure, "")
     if failure.kind == "memory" and len(state.active) < limits.nodes:
         return state, Plan("new_job", "Fewer nodes are not enough. Moving to a new job.")
     if (node := _alone_in_failing(failure, same)) and state.spares and not state.suspects:
@@ -170,11 +173,9 @@ def _decide(before: RecoveryState, failure: Failure, limits: Limits, now: float)
         return _give_up(state, same[0], f", twice {when}. {remedy}")
     if failure.kind == "mismatch" and same:
         return _give_up(state, failure, f". That has happened twice. {_MISMATCHED}")
-    # Such a workload cannot move a batch to other ranks either, so bad data cannot be told from a bad node.
-    if failure.kind == "anomaly" and same and not limits.can_skip_batches:
-        if failure.spike:
-            return _accept_spike(replace(state, failures=_other_than_anomalies(state)), failure)
-        return _give_up(state, failure, f" again on its replay, so no node is blamed. {_FIX_IT}")
+    if failure.kind == "anomaly" and same and not limits.can_move_batches:  # bad data looks like a bad node then
+        text = f" again on its replay, so no node is blamed. {_FIX_IT} {_SKIP_IT}"
+        return _bad_data(state, failure, limits) or _give_up(state, failure, text)
     if _restarts_exhausted(len(earlier), failure, limits):
         progress = "new step" if limits.has_steps else "progress"
         text = f", after {len(earlier)} restarts with no {progress} (recovery.max_restarts)."
@@ -287,6 +288,7 @@ _MISMATCHED = (
     "If the model cannot repeat a step bit for bit, resume with recovery.replay_share=0."
 )
 _FIX_IT = "See `keepstep logs`, mend the cause, then `keepstep resume` (with --update-code to take a fix)."
+_SKIP_IT = "To go on without that step's update, resume with a higher recovery.max_skipped_batches."
 _MEND_STORAGE = "Mend the storage that the traceback names, then `keepstep resume`."
 
 

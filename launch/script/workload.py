@@ -8,7 +8,7 @@ from keepstep.launch.config.workload import Traits, Workload, WorkloadInfo
 
 
 class ScriptWorkload(Workload, WorkloadInfo):
-    traits = Traits(always_attaches=False, exit_when_done=True, run_in_lockstep=False, can_skip_batches=False)
+    traits = Traits(always_attaches=False, exit_when_done=True, run_in_lockstep=False, can_move_batches=False, saves_whole_state=False)
     worker_module = "keepstep.launch.script.worker"
     memory_advice = "Give it more nodes, more launcher.mem or a smaller batch."
 

@@ -27,7 +27,7 @@ class JobEnd:
 
 
 def carry_out(context: Context, failure: Failure, plan: Plan) -> None:
-    record, is_skipped = context.record, failure.recurred and failure.sample in context.recovery.skipped
+    record, is_skipped = context.record, failure.kind == "anomaly" and failure.sample in context.recovery.skipped
     look = f" {_how_to_see(context, failure, is_skipped)}" if failure.kind == "anomaly" else ""
     if failure.tainted:
         look = f" Going back to a checkpoint of step {failure.tainted[1]} or earlier."
@@ -44,7 +44,10 @@ def carry_out(context: Context, failure: Failure, plan: Plan) -> None:
         )
         restarts = record.state["restarts"] + (0 if failure.kind == "paused" else 1)
         record.update(state="recovering", restarts=restarts, workers=[])
-    if is_skipped:
+    if is_skipped and not failure.batch:
+        text = f"Step {failure.step + 1} makes no update. This changes the result."
+        record.event("batch_skipped", text, step=failure.step + 1)
+    elif is_skipped:
         last = failure.sample + failure.batch - 1
         text = f"Step {failure.step + 1} skips samples {failure.sample} to {last}. This changes the result.{look}"
         record.event("batch_skipped", text, step=failure.step + 1, first_sample=failure.sample, last_sample=last)

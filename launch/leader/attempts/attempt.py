@@ -5,12 +5,13 @@ import math
 import queue
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from keepstep.launch.leader.attempts.arbiter import Arbiter
 from keepstep.launch.leader.attempts.ranks import Ranks
 from keepstep.launch.leader.attempts.reports import Reports, Routine
 from keepstep.launch.leader.attempts.roster import Roster
+from keepstep.launch.leader.checkpoints import proof
 from keepstep.launch.leader.checkpoints.resume import ResumePoint
 from keepstep.launch.leader.checkpoints.saves import Saves
 from keepstep.launch.leader.state.context import Context
@@ -89,7 +90,7 @@ class Attempt:
             unkillable = self._halt()
             for _ in range(self._nodes.inbox.qsize()):  # record the workers' last metrics and events
                 message = self._nodes.inbox.get()
-                if isinstance(message, messages.StepDone | messages.Event):
+                if isinstance(message, messages.StepDone | messages.StepAhead | messages.Event):
                     self._note(message)
         if self.is_complete:
             self._ranks.warn_of_unused_tiers()
@@ -126,6 +127,7 @@ class Attempt:
             suspect=recovery.suspect_batch,
             skipped=list(recovery.skipped),
             accepted=list(recovery.accepted),
+            expected=asdict(resume.expected),
             needs_gpus=self._needs_gpus,
             replicated=replicated,
             replicated_slot=replicated and resume.catalog.slot(replicated),
@@ -178,6 +180,10 @@ class Attempt:
                         return self._hang(time.monotonic() - message.seconds)
                 case messages.AnomalyFound():
                     return diagnosis.anomaly(message, self.step, self._active, self._per_node)
+                case messages.ResumeChecked():
+                    has_loaded = not self._resume or self._resume.manifest is not None
+                    if failure := proof.note_verdict(self._context, message, self.step, has_loaded):
+                        return failure
                 case messages.Mismatch():
                     if message.rank == 0 and (failure := self._arbiter.hear(message)):
                         return failure

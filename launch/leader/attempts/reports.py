@@ -6,7 +6,9 @@ from keepstep.launch.leader.state.context import Context
 from keepstep.protocol import messages
 from keepstep.run.files import JsonDict
 
-Routine = messages.StepDone | messages.Event | messages.StepTimes | messages.WorkersForked | messages.MemoryHeadroom
+Routine = (
+ messages.StepDone | messages.StepAhead | messages.Event | messages.StepTimes | messages.WorkersForked | messages.MemoryHeadroom
+)
 
 
 class Reports:
@@ -14,6 +16,7 @@ class Reports:
         self._context, self._record = context, context.record
         self._times: dict[int, dict[int, list[float]]] = {}  # by step and rank
         self._workers: list[JsonDict] = []
+        self._ahead: list[JsonDict] = []
         self._warnings: set[str] = set()
         self._fewest_nodes = 1
         # True once a hang has been declared. A frozen worker that is woken to dump its stack may still finish its step,
@@ -27,6 +30,9 @@ class Reports:
                 if self.is_late:
                     row["late"] = True
                 self._record.step(row, report.snapshot, report.replicated)
+            case messages.StepAhead():
+                self._ahead.append({"step": report.step, "attempt": report.attempt, "fingerprint": report.fingerprint})
+                self._record.update(ahead=list(self._ahead))
             case messages.Event() if report.name == "warning":
                 if report.text not in self._warnings:  # every rank may send the same warning
                     self._warnings.add(report.text)

@@ -9,9 +9,11 @@ from keepstep.checkpoint import shared
 from keepstep.checkpoint.cadence import TIERS
 from keepstep.checkpoint.manifest import Key, Manifest
 from keepstep.errors import CorruptCheckpointError
+from keepstep.launch.leader.checkpoints import proof
 from keepstep.launch.leader.state.context import Context
 from keepstep.launch.records import checkpoints
 from keepstep.launch.recovery.catalog import NEARNESS, Catalog
+from keepstep.proof import STEPS
 from keepstep.protocol import messages
 from keepstep.run import storage
 from keepstep.run.files import JsonDict
@@ -19,6 +21,7 @@ from keepstep.run.files import JsonDict
 log = logging.getLogger(__name__)
 
 _GLANCE_SECONDS = 1  # how long to wait for shared storage if it only has another copy of the step in memory
+_PROOF_SECONDS = 60  # the most training that a proof may cost, if it has to go back to a checkpoint on a disk
 
 
 class ResumePoint:
@@ -51,12 +54,29 @@ class ResumePoint:
         self._newest = self.step
         if goes_back and self._has_present_settings():
             self.manifest = self.catalog.newest(corrupt.keys(), before=last[0].step) or self.manifest
+        self.to_keep = self.manifest  # if the job ends. Going back for a proof does not put the later step in doubt.
+        if not goes_back and proof.is_needed(context):
+            self.manifest = self._for_proof(may_start_anew=not (corrupt or had))
+        self.expected, self._why_unchecked = proof.expected_after(context, self.manifest and self.manifest.key)
         self._on_disk = self.catalog.best_on_disk(corrupt.keys())
         self._loaded: list[messages.StateLoaded] = []
         on_disk = self._on_disk and self._on_disk[1]
         log.info(
             "The newest whole step is %d. On the nodes' disks: %s. Shared: %d.", self._newest, on_disk, self.last_shared
         )
+
+    def _for_proof(self, may_start_anew: bool) -> Manifest | None:
+        """The newest checkpoint after which enough steps are on record to prove a resume, if it is not too far back."""
+        context, newest = self._context, self.manifest
+        if not newest or newest.final or proof.expected_after(context, newest.key)[0].can_prove:
+            return newest
+        last_step, state = context.record.last_step, context.record.state
+        older = self.catalog.newest(context.corrupt.keys(), before=min(newest.step, last_step - STEPS + 1))
+        if not older:
+            return None if may_start_anew and last_step <= STEPS else newest
+        is_near = (newest.step - older.step) * state["step_seconds"] <= _PROOF_SECONDS
+        is_worth_it = is_near or self.catalog.is_in(older.key, "memory") or state["last_resume"] == "diverged"
+        return older if is_worth_it and proof.expected_after(context, older.key)[0].can_prove else newest
 
     def _has_present_settings(self) -> bool:
         """Whether the chosen step was saved with the current settings.
@@ -154,6 +174,11 @@ class ResumePoint:
         usable = (m.step for _, m in self._history if m.step <= self.step and m.key not in self._context.corrupt)
         return max(usable, default=0)
 
+    def is_in_shared_tier(self, step: int) -> bool:
+        if self._history is None:
+            return step <= int(self._context.record.state["checkpoints"].get("shared", 0))
+        return any(m.step == step and m.key not in self._context.corrupt for _, m in self._history)
+
     @property
     def slot(self) -> int | None:
         return self.catalog.slot(self.manifest.key) if self.manifest else None
@@ -233,6 +258,8 @@ class ResumePoint:
             origin = self._context.config.workload_info.origin()
             unsaved = " No step had been saved." if lost and not self._goes_back_for_taint else ""
             record.event("start", f"Started from {origin} on {where}.{unsaved}{again}", **details)
+        if self.manifest or lost:
+            proof.note_start(self._context, self._why_unchecked)
         if (rewind := self._context.config.resolved.rewind) and step < rewind.step:
             text = f"The run was to go on from step {rewind.step}. Its changes now apply from step {step} on."
             record.event("warning", text)

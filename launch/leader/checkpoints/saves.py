@@ -55,7 +55,7 @@ class Saves:
         self._reported = dict.fromkeys(self._threads, 0.0)
         self._stood_in_for: set[str] = set()
         self._milestones: dict[str, shared.Stored] = {}  # see `shared.survey`
-        self._open = True
+        self._open = self._prunes = True
 
     def snapshot_ready(self, message: messages.SnapshotReady) -> None:
         """Starts the saves once all ranks have reported that step."""
@@ -77,12 +77,16 @@ class Saves:
         This needs no workers. The nodes' copies are lost when the job ends, so it waits through a storage outage, for
         up to `ALONE_SECONDS`.
         """
-        if resume.manifest and resume.step > resume.last_shared:
-            began = clock.now()
-            while self._save("shared", resume.catalog.one_copy(resume.manifest.key)):
-                if clock.since(began) > ALONE_SECONDS:
-                    return
-                time.sleep(_RETRY_SECONDS)
+        # After a divergence, the older step is kept too, so that the next resume can be checked again.
+        self._prunes = self._record.state["last_resume"] != "diverged"
+        older = [] if self._prunes or resume.manifest == resume.to_keep else [resume.manifest]
+        began = clock.now()
+        for manifest in filter(None, [*older, resume.to_keep]):
+            if not resume.is_in_shared_tier(manifest.step):
+                while self._save("shared", resume.catalog.one_copy(manifest.key)):
+                    if clock.since(began) > ALONE_SECONDS:
+                        return
+                    time.sleep(_RETRY_SECONDS)
 
     def _check(self, save: "Future[bool]") -> None:
         """Ends the attempt if a save's thread has raised. Otherwise the workers would wait forever for its result."""
@@ -119,7 +123,8 @@ class Saves:
                 text = f"Saved step {manifest.step} ({show_size(manifest.bytes)}, {seconds:.1f} s in the background)."
                 self._record.event("checkpoint", text, **details, bytes=manifest.bytes, seconds=seconds)
                 self._context.committed.set()
-                prune(self._context, self._milestones)
+                if self._prunes:
+                    prune(self._context, self._milestones)
                 if manifest.final or self._record.state["first_saved"] <= manifest.trusted_step:
                     # A branched run no longer needs its copy of the parent's checkpoint.
                     shutil.rmtree(self._run.init, ignore_errors=True)

@@ -46,6 +46,10 @@ _FRESH: JsonDict = {
     "uploaded": None,  # the newest step of the remote tier
     # The last step not suspected of silent corruption. Retention keeps a checkpoint at or before it, for a rollback.
     "trusted": 0,
+    "last_resume": None,  # see `checkpoints.proof`, for this and the next three
+    "last_resume_reason": None,
+    "proved": None,
+    "ahead": [],
 }
 
 
@@ -70,6 +74,7 @@ class Record:
         self._first_step = 0  # the run's step while `_rows` is empty
         last_event = max((event["time"] for event in journal.tail(run.events)[-1:]), default=0)
         self._last_written = {"step": self._rows[-1]["time"] if self._rows else 0, "event": last_event}
+        self.code_updates = sum(b'"code_updated"' in text for text in journal.Follower(run.events).lines())
         last = files.read_json(run.state)
         self._goodput = goodput.of(run, last)
         self.state: JsonDict = {key: last.get(key, fresh) for key, fresh in _FRESH.items()}
@@ -99,6 +104,10 @@ class Record:
     @property
     def last_step(self) -> int:
         return self._rows[-1]["step"] if self._rows else self._first_step
+
+    @property
+    def recent_rows(self) -> list[JsonDict]:
+        return list(self._rows)
 
     @property
     def last_time(self) -> float:

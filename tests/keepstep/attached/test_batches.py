@@ -1,122 +1,191 @@
+import gc
 import itertools
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
-import datasets
 import numpy as np
 import pytest
 import torch
-from accelerate.data_loader import prepare_data_loader
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.distributed import HashStore, ProcessGroupGloo
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 import keepstep
-from keepstep.attached.batches import Batches
+from keepstep.attached import generators
+from keepstep.attached.data.batches import Batches
 from keepstep.checkpoint import tree
+from keepstep.world import World
+from tests.harness import REPO
+from tests.keepstep.attached import loaders
+from tests.keepstep.attached.loaders import INDEXED, LOADERS, STREAMS, draw, seed
+
+pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+ALONE = World(0, 1, torch.device("cpu"))
 
 
-def draw():
-    return random.random() + np.random.rand() + torch.rand(()).item()
+def new_batches(state=None, world=ALONE, warn=print, diverge=pytest.fail):
+    batches = Batches(warn, diverge)
+    batches.world = world
+    if state:
+        batches.load_state_dict(state["batches"])
+        generators.set_state(state["generators"])
+    return batches
 
 
-class Augmented(Dataset):
-    def __init__(self):
-        self.loaded = 0
-
-    def __len__(self):
-        return 6
-
-    def __getitem__(self, index):
-        self.loaded += 1
-        return index + draw() / 4
+def values(batch):
+    return torch.as_tensor(batch["x"] if isinstance(batch, dict) else batch).tolist()
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return (index + draw() / 4 for index in range(6))
+def trained(batches):
+    """The batches, each with the numbers that the loop has then drawn."""
+    return ((values(batch), draw()) for batch in batches)
 
 
-class Stateful:
-    position = laps = 0
-
-    def __iter__(self):
-        while self.position < 3:
-            self.position += 1
-            yield torch.tensor([10 * self.laps + self.position + draw() / 4])
-        self.position, self.laps = 0, self.laps + 1
-
-    def state_dict(self):
-        return vars(self).copy()
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
-
-
-def shuffled_stream():
-    rows = datasets.Dataset.from_dict({"x": range(6)}).to_iterable_dataset()
-    return rows.shuffle(seed=0, buffer_size=4).batch(2)
-
-
-LOADERS = {
-    "shuffled": lambda: DataLoader(Augmented(), 2, shuffle=True),
-    "workers": lambda: DataLoader(Augmented(), 2, shuffle=True, num_workers=2),
-    "own generator": lambda: DataLoader(Augmented(), 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
-    "distributed": lambda: DataLoader(data := Augmented(), None, sampler=DistributedSampler(data, 2, 1)),
-    "accelerate": lambda: prepare_data_loader(LOADERS["own generator"](), num_processes=1, process_index=0),
-    "stream": lambda: DataLoader(Stream(), 2),
-    "persistent stream": lambda: DataLoader(Stream(), 2, num_workers=1, persistent_workers=True),
-    "shuffled stream": shuffled_stream,
-    "stateful": Stateful,
-}
-
-
-def passes(batches, loader, epochs=3):
-    return (
-        torch.as_tensor(batch["x"] if isinstance(batch, dict) else batch).tolist()
-        for batch in batches.passes(loader, epochs)
-    )
-
-
-def stored(state):
-    tensors = {}
-    text = json.dumps(tree.encode(state, ("batches",), tensors))
+def snapshot(batches):
+    batches.share_seen()
+    tensors, state = {}, {"batches": batches.state_dict(), "generators": generators.get_state()}
+    text = json.dumps(tree.encode(state, ("state",), tensors))
     return tree.decode(json.loads(text), lambda node: tensors[node["name"]].clone())
+
+
+def plain_passes(loader):
+    for epoch in range(2):
+        for part in (loader, getattr(loader, "sampler", None)):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        yield from loader
+
+
+@pytest.mark.parametrize("name", [name for name in LOADERS if name != "stream, persistent"])
+def test_the_batches_are_those_of_the_loader_itself(name):
+    # Only a stream that draws in the main process cannot share the generators with the loop.
+    read = (lambda batches: map(values, batches)) if name in ("stream", "stateful") else trained
+    seed(0)
+    expected = list(read(plain_passes(LOADERS[name]())))
+    seed(0)
+    assert list(read(new_batches().passes(LOADERS[name](), 2))) == expected
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_pass_goes_on_after_any_batch_with_the_same_draws(name):
-    torch.manual_seed(0)
-    before, batches, seen, states = torch.get_rng_state(), Batches(print), [], []
-    for batch in passes(batches, LOADERS[name]()):
-        seen.append(batch)
-        states.append(stored(batches.state_dict()))
-    assert len(seen) == 9 and seen[:3] != seen[3:6] and torch.equal(torch.get_rng_state(), before)
-    for taken in (1, 3, 5):
-        torch.manual_seed(taken)
+    seed(0)
+    batches, seen, states = new_batches(), [], []
+    for step in trained(batches.passes(LOADERS[name](), 3)):
+        seen.append(step)
+        states.append(snapshot(batches))
+    assert len(seen) == 18
+    for taken in (1, 6, 9, 11):
+        seed(0)
         warnings, loader = [], LOADERS[name]()
-        (batches := Batches(warnings.append)).load_state_dict(states[taken - 1])
-        assert list(passes(batches, loader)) == seen[taken:]
-        assert bool(warnings) == name.endswith("stream")
-        if name in ("shuffled", "accelerate"):
-            assert loader.dataset.loaded == 2 * (9 - taken)
+        batches = new_batches(states[taken - 1], warn=warnings.append)
+        rest = trained(batches.passes(loader, 3))
+        assert next(rest) == seen[taken]
+        again = snapshot(batches)
+        assert list(rest) == seen[taken + 1 :]
+        assert bool(warnings) == (name in STREAMS)
+        if name in ("shuffled", "accelerate") and taken == 9:
+            assert loader.dataset.loaded == 5 + 11
+    seed(0)
+    loader = LOADERS[name]()
+    assert list(trained(new_batches(again).passes(loader, 3))) == seen[12:]
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_snapshot_between_two_passes_keeps_the_loaders_own_state(name):
-    batches, loader = Batches(print), LOADERS[name]()
-    list(passes(batches, loader, epochs=1))
-    (resumed := Batches(print)).load_state_dict(stored(batches.state_dict()))
-    assert list(passes(resumed, LOADERS[name]())) == list(passes(batches, loader))
+    seed(0)
+    batches, loader = new_batches(), LOADERS[name]()
+    list(trained(batches.passes(loader, 1)))
+    state = snapshot(batches)
+    expected = list(trained(batches.passes(loader, 2)))
+    seed(0)
+    loader = LOADERS[name]()
+    assert list(trained(new_batches(state).passes(loader, 2))) == expected
 
 
-@pytest.mark.parametrize("seed", [random.seed, np.random.seed, torch.manual_seed])
-def test_the_scripts_seed_for_each_generator_decides_the_draws(seed):
-    def draws(value):
-        for each in (random.seed, np.random.seed, torch.manual_seed):
-            each(0)
-        seed(value)
-        return list(passes(Batches(print), LOADERS["shuffled"]()))
+def test_a_loop_that_is_left_goes_on_and_the_script_can_still_read_its_loader():
+    seed(0)
+    expected = list(map(values, plain_passes(INDEXED["persistent"]())))
+    seed(0)
+    batches, loader = new_batches(), INDEXED["persistent"]()
+    assert [values(next(batches.passes(loader, 2))) for _ in range(12)] == expected
+    assert sorted(int(value) for batch in loader for value in batch) == list(range(11))
 
-    assert draws(1) == draws(1) != draws(2)
+
+def test_a_list_that_is_shuffled_in_place_gets_its_order_back():
+    def train(batches, rows):
+        for epoch in range(batches.epoch, 3):
+            random.Random(epoch).shuffle(rows)
+            yield from batches.passes(rows, epoch + 1)
+
+    batches = new_batches()
+    steps = [(row, snapshot(batches)) for row in train(batches, [{"id": i} for i in range(8)])]
+    assert list(train(new_batches(steps[10][1]), [{"id": i} for i in range(8)])) == [row for row, _ in steps[11:]]
+
+
+@pytest.mark.parametrize("make", [lambda count: DataLoader(range(count), 2), lambda count: list(range(count))])
+def test_data_of_another_length_is_a_divergence(make):
+    batches, reasons = new_batches(), []
+    next(batches.passes(make(100), 1))
+    next(new_batches(snapshot(batches), diverge=reasons.append).passes(make(104), 1))
+    assert "had 100 items, and now has 104" in reasons[0]
+
+
+def on_ranks(count, states, make_loader, steps=None):
+    """Reads on, on so many ranks. Returns the samples, the ranks' states, and the warnings."""
+    store, warnings = HashStore(), []
+
+    def read(rank):
+        world = World(rank, count, torch.device("cpu"), ProcessGroupGloo(store, rank, count))
+        batches = new_batches(states[rank % len(states)] if states else None, world, warnings.append)
+        rest = batches.passes(make_loader(rank, count), 1)
+        return [index for batch in itertools.islice(rest, steps) for index in batch.tolist()], snapshot(batches)
+
+    with ThreadPoolExecutor(count) as pool:
+        samples, states = zip(*pool.map(read, range(count)), strict=True)
+    gc.collect()  # a later fork must not inherit the groups as garbage
+    assert len(set(map(len, samples))) == 1
+    return list(itertools.chain(*samples)), states, warnings
+
+
+@pytest.mark.parametrize(("before", "after", "size"), [(1, 2, 4), (2, 1, 4), (2, 2, 2), (4, 2, 3)])
+def test_on_other_ranks_or_in_other_batches_an_epoch_goes_on_with_the_samples_it_has_not_seen(
+    before, after, size, monkeypatch
+):
+    def loader(rank, ranks, size=4):
+        data = range(64)
+        alone = RandomSampler(data, generator=loaders.own())
+        return DataLoader(data, size, sampler=DistributedSampler(data, ranks, rank) if ranks > 1 else alone)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    first, states, _ = on_ranks(before, None, loader, steps=3)
+    second, states, _ = on_ranks(after, states, lambda *place: loader(*place, size), steps=1)
+    third, _, warnings = on_ranks(after, states, lambda *place: loader(*place, size))
+    assert sorted(first + second + third) == list(range(64)) and not warnings
+
+
+def test_only_samples_that_the_sampler_draws_are_dealt_and_an_unknown_rest_is_warned_of(monkeypatch):
+    def subset(rank, ranks):
+        return DataLoader(range(64), 4, sampler=SubsetRandomSampler(range(32)[rank::ranks], loaders.own()))
+
+    def own_shard(rank, ranks):
+        return DataLoader(range(64)[rank::ranks], 4)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    for loader, samples, is_known in ((subset, 32, True), (own_shard, 64, False)):
+        first, states, _ = on_ranks(1, None, loader, steps=2)
+        rest, _, warnings = on_ranks(2, states, loader)
+        assert sorted(first + rest) == list(range(samples)) and bool(warnings) != is_known
+
+
+@pytest.mark.parametrize("name", ["shuffled", "workers", "own generator", "accelerate", "stream", "stateful"])
+def test_a_place_of_version_1_goes_on_in_its_order(name):
+    """The fixture has the state after 8 batches of release 0.1.0, and the samples that it then gave in that epoch."""
+    saved = json.loads((REPO / "tests/fixtures/place-1.json").read_text())[name]
+    tensors = {key: torch.tensor(list(bytes.fromhex(data)), dtype=torch.uint8) for key, data in saved["bytes"].items()}
+    old = tree.decode(saved["state"], lambda node: tensors[node["name"]].view(getattr(torch, node["dtype"])))
+    (batches := new_batches()).load_state_dict(old)
+    rest = [values(batch) for batch in batches.passes(LOADERS[name](), 2)]
+    assert [[int(value) for value in batch] for batch in rest] == saved["rest"]
 
 
 def test_a_second_loader_is_refused():

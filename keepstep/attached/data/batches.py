@@ -1,0 +1,200 @@
+"""Counts the passes over a loader and the batches of the current one, and saves and restores that place."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import partial
+from typing import Any, NamedTuple
+
+from keepstep.attached import generators
+from keepstep.attached.data import dealing, indexed, migration
+from keepstep.attached.data.dealing import Seen
+from keepstep.attached.data.digest import digest
+from keepstep.attached.data.indexed import IndexedReader
+from keepstep.attached.data.reader import Place, Reader
+from keepstep.attached.data.sequence import SequenceReader
+from keepstep.attached.data.stream import StreamReader
+from keepstep.errors import UserError
+from keepstep.world import World
+
+_VERSION = 2
+
+
+class Shape(NamedTuple):
+    """What a place in a pass depends on."""
+
+    samples: int | None  # the length of the data set or the list, if it has one
+    batch_size: int
+    ranks: int
+
+
+class Batches:
+    def __init__(self, warn: Callable[[str], None], diverge: Callable[[str], None]) -> None:
+        """`diverge` is told why the pass cannot go on as it would have. It may return, and the pass then goes on."""
+        self._warn, self._diverge = warn, diverge
+        self.world: World | None = None  # None outside a run, where nothing is saved or compared
+        self.epoch = 0
+        self.taken = 0  # batches already yielded in this pass
+        self.is_reading = False  # the script is inside a loop over `passes`
+        # The hashes of the samples, if they are known, and of the contents of each batch since the last step.
+        self.drawn: list[tuple[int | None, int]] = []
+        self._reader: Reader | None = None
+        self._pass: Iterator[tuple[Any, Any]] | None = None  # outlives a loop that the script leaves with `break`
+        self._restored: dict[str, Any] | None = None  # the saved state, until a loader is read
+        self._shape = Shape(None, 1, 1)
+        self._seen: Seen | None = None
+        # Set if this pass was begun on other ranks: the samples `seen` until then, and their `count`.
+        self._handed_over: dict[str, Any] | None = None
+
+    @property
+    def loader(self) -> Any:
+        """The loader that was read last."""
+        return self._reader.loader if self._reader else None
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._reader:
+            return self._restored or {"version": _VERSION, "epoch": self.epoch, "taken": self.taken}
+        return {
+            "version": _VERSION,
+            "epoch": self.epoch,
+            "taken": self.taken,
+            "type": type(self.loader).__name__,
+            "reader": self._reader.state(self.taken),
+            "own": generators.to_text(self._reader.generators.get_own()),
+            "shape": tuple(self._shape),
+            "seen": self._seen.bits if self._seen else None,
+            "handed_over": self._handed_over,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self.taken = state["epoch"], state["taken"]
+        self._restored, self._reader, self._pass = state, None, None
+
+    def move_to(self, epoch: int, taken: int) -> None:
+        """Goes on at this place, of which nothing else is known."""
+        self.load_state_dict({"version": _VERSION, "epoch": epoch, "taken": taken})
+
+    def share_seen(self) -> None:
+        """All ranks must call it before `state_dict`, so that each saves the samples that any has seen."""
+        if self.world and self.world.sum_over_ranks([self._seen is not None]) == [self.world.size] and self._seen:
+            self._seen.share(self.world)
+
+    def passes(self, loader: Iterable[Any], epochs: int) -> Iterator[Any]:
+        """Yields the remaining batches, until `epochs` passes are complete."""
+        if self.is_reading:
+            raise UserError("session.batches tracks one loader, and is already in use. Combine the loaders into one.")
+        self.is_reading = True
+        try:
+            while self.epoch < epochs:
+                yield from self.rest_of_epoch(loader)
+                self.end_epoch()
+        finally:
+            self.is_reading = False
+
+    def rest_of_epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
+        if self._pass is None or loader is not self.loader:
+            self._pass = self._begin(loader)
+        for batch, samples in self._pass:
+            self.taken += 1
+            if self.world:
+                self.drawn.append((None if samples is None else digest(samples), digest(batch)))
+            if self._seen:
+                self._seen.add(samples)
+            yield batch
+
+    def end_epoch(self) -> None:
+        self.epoch, self.taken, self._pass, self._handed_over = self.epoch + 1, 0, None, None
+
+    def _begin(self, loader: Any) -> Iterator[tuple[Any, Any]]:
+        for part in _parts_of(loader):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(self.epoch)
+        is_restored = self._restored is not None
+        saved = self.state_dict() if is_restored or self.taken else {}
+        if loader is not self.loader:
+            self._reader = self._new_reader(loader)
+        reader, self._restored = self._reader, None
+        assert reader
+        if is_restored and "version" not in saved and saved["seeds"]:
+            saved, reader = migration.upgrade(saved, reader, self._warn)
+            self._reader = reader
+        if saved.get("type") != type(loader).__name__:  # this pass has another loader
+            saved = {}
+        self._shape = _shape_of(reader, self.world.size if self.world else 1)
+        place = Place(self.taken, saved.get("reader", {}), json.loads(saved.get("own", "{}")))
+        if not self.taken:
+            _restore_own_generators(reader, place)
+        elif is_restored and saved.get("shape"):
+            self._handed_over = saved["handed_over"]
+            place = self._fit_to_shape(place, saved)
+        self._seen = None
+        if isinstance(reader, IndexedReader):
+            reader.deal = partial(self._deal, self._handed_over) if self._handed_over else iter
+            if self.world and self._shape.samples:
+                is_same_data = bool(self.taken or self._handed_over) and saved.get("shape", [0])[0] == self._shape[0]
+                self._seen = Seen(self._shape.samples, saved["seen"] if is_same_data else None)
+        return reader.read(place)
+
+    def _new_reader(self, loader: Any) -> Reader:
+        if isinstance(self._reader, IndexedReader):
+            self._reader.end_workers()
+        if indexed.suits(loader):
+            return IndexedReader(loader)
+        return SequenceReader(loader) if type(loader) in (list, tuple, range) else StreamReader(loader, self._warn)
+
+    def _fit_to_shape(self, place: Place, saved: dict[str, Any]) -> Place:
+        """The place at which the pass goes on, if the data, the batch size or the ranks are not those of `saved`."""
+        then, now = Shape(*saved["shape"]), self._shape
+        # A script that divides its data among the ranks by itself, or a list of batches, has a new length then.
+        if then.samples != now.samples and then.ranks == now.ranks:
+            change = f"The data had {then.samples or 0:,} items, and now has {now.samples or 0:,}"
+            self._diverge(f"{change}, so the epoch cannot go on where it was. Restore the data")
+        if then == now or "position" in place.saved:
+            return place
+        count = self.taken * then.batch_size * then.ranks + (self._handed_over or {}).get("count", 0)
+        if isinstance(self._reader, IndexedReader):
+            self._handed_over = {"seen": saved["seen"] if then.samples == now.samples else None, "count": count}
+            self.taken = 0
+        else:
+            self.taken = self._batches_to_skip(count)
+        return Place(self.taken, {}, {})
+
+    def _deal(self, handed_over: dict[str, Any], draws: Iterator[Any]) -> Iterator[Any]:
+        assert self.world
+        if handed_over["seen"] is not None:
+            whole_pass = list(draws)
+            if (dealt := dealing.deal(whole_pass, handed_over["seen"], self.world)) is not None:
+                return iter(dealt)
+            draws = iter(whole_pass)
+        return itertools.islice(draws, self._batches_to_skip(handed_over["count"]), None)
+
+    def _batches_to_skip(self, samples: int) -> int:
+        self._warn(
+            "The data or its division among the ranks has changed, and the samples that this epoch has seen are not "
+            "known. It goes on after as many samples as before, and may repeat some and leave out others."
+        )
+        return samples // (self._shape.batch_size * self._shape.ranks)
+
+
+def _restore_own_generators(reader: Reader, place: Place) -> None:
+    """Between two passes. A generator with another seed was made for the coming pass, and stays as it is."""
+    present = reader.generators.get_own()
+    same = {name for name, state in place.own.items() if generators.has_same_seed(state, present.get(name, state))}
+    reader.generators.set({name: place.own[name] for name in same})
+
+
+def _shape_of(reader: Reader, ranks: int) -> Shape:
+    loader = reader.loader
+    data = loader.dataset if isinstance(reader, IndexedReader) else loader
+    has_length = isinstance(data, Sized) and not isinstance(reader, StreamReader)
+    sizes = [getattr(part, "batch_size", None) for part in _parts_of(loader)]
+    return Shape(len(data) if has_length else None, next((size for size in sizes if type(size) is int), 1), ranks)
+
+
+def _parts_of(loader: Any) -> list[Any]:
+    """The loader, its data set and its samplers. Accelerate wraps one batch sampler in another."""
+    found = [loader, getattr(loader, "dataset", None), getattr(loader, "sampler", None)]
+    while (batch_sampler := getattr(loader, "batch_sampler", None)) is not None:
+        found += [batch_sampler, getattr(batch_sampler, "sampler", None)]
+        loader = batch_sampler
+    return list({id(part): part for part in found}.values())

@@ -1,0 +1,64 @@
+"""Saves and restores the random generators in a DataLoader's worker processes.
+
+Workers load ahead of the training loop, so each keeps the states that it had after its last few batches in shared memory.
+"""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from keepstep.attached.generators import Generators, States
+
+_MOST_BYTES = 2**17  # of one worker's states. That is enough for about twenty generators.
+
+
+class Workers:
+    """`init` and `collate` stand in for the loader's functions, and run in the workers."""
+
+    def __init__(self, loader: Any) -> None:
+        self._init, self._collate = loader.worker_init_fn, loader.collate_fn
+        self._depth = loader.prefetch_factor + 4
+        self._ring = torch.zeros(loader.num_workers, self._depth, _MOST_BYTES, dtype=torch.uint8).share_memory_()
+        self._done = torch.zeros(loader.num_workers, dtype=torch.int64).share_memory_()  # batches, by worker
+        self._done_before_pass = [0] * loader.num_workers
+        self.first_states: Sequence[States | None] = ()  # for new workers to begin with
+
+    def begin_pass(self) -> None:
+        self._done_before_pass = self._done.tolist()
+
+    def states(self, batches: int) -> list[States | None]:
+        """Each worker's states after it had loaded so many batches of this pass."""
+        return [self._read(worker, before + batches) for worker, before in enumerate(self._done_before_pass)]
+
+    def latest_states(self) -> list[States | None]:
+        return [self._read(worker, done) for worker, done in enumerate(self._done.tolist())]
+
+    def init(self, worker: int) -> None:
+        if self._init:
+            self._init(worker)
+        info = get_worker_info()
+        assert info
+        self._worker, self._generators = worker, Generators(dataset=info.dataset, collate=self._collate)
+        if self.first_states:
+            self._generators.set(self.first_states[worker] or {})
+        self._write()
+
+    def collate(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        self._done.numpy()[self._worker] += 1
+        self._write()
+        return batch
+
+    def _write(self) -> None:
+        data = pickle.dumps(self._generators.get())
+        if len(data) > _MOST_BYTES:
+            data = pickle.dumps(None)
+        slot = self._done.numpy()[self._worker] % self._depth
+        self._ring.numpy()[self._worker, slot].data[: len(data)] = data
+
+    def _read(self, worker: int, done: int) -> States | None:
+        data = self._ring.numpy()[worker, done % self._depth]
+        return pickle.loads(data.data) if data[0] else None  # a pickle never begins with a zero
