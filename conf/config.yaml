@@ -199,7 +199,8 @@ recovery: # how failures are detected, and what follows them
   slow_after: 3m # how long a node must stay slow before that is acted on (90s, 3m)
   spike: 1.0 # replay a step whose loss is this far above the highest of the last 50 steps; 0 (a script's default): never
   skip_spikes: false # skip the batch of a spike that recurs, which changes the result
-  max_skipped_batches: 10 # the most batches to skip; the run fails rather than skip more
+  max_skipped_batches: 10 # the most batches to skip; the run fails rather than skip more. A script's default is 0.
+  on_divergence: stop # stop or continue, when the steps that a resume takes again differ from their record
   replay_share: null # share of the steps that another node computes again, to compare; null: 0.0025 if kernels are deterministic
   on_event: [] # a program and its arguments, called with each event as JSON on standard input
 

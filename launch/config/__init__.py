@@ -150,6 +150,7 @@ class Recovery:
     spike: NonNegative = 1.0
     skip_spikes: bool = False
     max_skipped_batches: Natural = 10
+    on_divergence: Literal["stop", "continue"] = "stop"
     on_event: list[Line] = field(default_factory=list)
     replay_share: Fraction | None = None
 

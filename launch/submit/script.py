@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from keepstep.errors import UserError
-from keepstep.launch.config import LaunchConfig, schema, secrets, urls
+from keepstep.launch.config import LaunchConfig, Recovery, schema, secrets, urls
 from keepstep.launch.records import configs, project
 from keepstep.launch.setup import identity, ineffective
 from keepstep.launch.setup.resolve import resolve
@@ -22,7 +22,10 @@ _KEYS = (
     *("train.device", "train.deterministic"),
     *(f"recovery.{key}" for key in ("max_restarts", "hang_timeout", "node_timeout", "exclude_for", "on_event")),
     *("recovery.slow_factor", "recovery.slow_after", "recovery.spike"),
+    *("recovery.max_skipped_batches", "recovery.on_divergence"),
 )
+# Off for a script unless they are set: the scale of its loss is unknown, and a skipped batch changes its result.
+_OPT_IN: dict[str, Any] = {"spike": 0.0, "max_skipped_batches": 0}
 _USAGE = "After --, give a script as you would to torchrun: train.py ARGS, or -m package.module ARGS."
 
 
@@ -75,9 +78,9 @@ def with_script(given: Config, command: Sequence[str], named: Collection[str]) -
     `named` has the keys that were set on the command line.
     """
     config = _launcher_part(given, named)
-    if "recovery.spike" not in named and config.recovery.spike == Config().recovery.spike:
-        # Spike detection is off by default, since the scale of a script's loss is unknown.
-        config = replace(config, recovery=replace(config.recovery, spike=0.0))
+    for key, off in _OPT_IN.items():
+        if f"recovery.{key}" not in named and getattr(config.recovery, key) == getattr(Recovery(), key):
+            config = replace(config, recovery=replace(config.recovery, **{key: off}))
     folder = Path.cwd().resolve()
     if len(command) > 1 and command[0] == "-m":
         root = project.root_of(folder)

@@ -3,6 +3,7 @@ import subprocess
 import pytest
 
 from keepstep.launch import cli
+from keepstep.launch.records import configs
 from keepstep.launch.records.project import frozen_files
 from keepstep.run.folder import RunFolder
 from tests.scripts.project import make_project
@@ -48,6 +49,18 @@ def test_a_run_is_named_by_its_script_and_arguments_and_keeps_them(project, caps
     assert cli.dispatch(["run", f"run.dir={first}", "--", "train.py", "--lr", "3"]) == 2
     assert cli.dispatch(["resume", str(first), "train.steps=5"]) == 2
     assert cli.dispatch(["resume", str(first), "launcher.nodes=2"]) == 0
+
+
+def test_a_script_skips_no_batch_and_stops_on_a_divergence_unless_it_is_told_otherwise(project):
+    def rules(name):
+        recovery = configs.read(RunFolder(name)).recovery
+        return recovery.max_skipped_batches, recovery.on_divergence
+
+    set_up("run.dir=a", "--", "train.py")
+    set_up("run.dir=b", "recovery.max_skipped_batches=10", "recovery.on_divergence=continue", "--", "train.py")
+    assert (rules("a"), rules("b")) == ((0, "stop"), (10, "continue"))
+    assert cli.dispatch(["resume", "a", "recovery.max_skipped_batches=2", "recovery.on_divergence=continue"]) == 0
+    assert rules("a") == (2, "continue")
 
 
 def test_code_is_copied_the_rest_is_linked_and_an_update_keeps_what_the_script_wrote(project, capsys):
