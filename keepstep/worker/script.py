@@ -3,6 +3,7 @@
 import atexit
 import os
 import pkgutil
+import random
 import runpy
 import signal
 import sys
@@ -16,6 +17,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import torch
 
 from keepstep import world
@@ -37,6 +39,7 @@ class Script:
     folder: Path  # the working folder
     project: Path  # the folder that was frozen
     copy: Path  # of the project, in the run folder
+    seed: int
     local_ranks: int
     max_restarts: int
     attach_settings: AttachSettings
@@ -59,6 +62,7 @@ def run(
         address = client.receive(messages.StoreAddress).address
     os.environ.update(_torchrun_variables(script, start, placement, address))
     _reset_process()
+    _seed(script.seed, placement.rank)
     _use_frozen_project(script)
     host = attach.host = attach.Host(folder, client, start, placement, address, script.attach_settings)
     signals = _Signals(host)
@@ -106,14 +110,18 @@ def _torchrun_variables(
 
 
 def _reset_process() -> None:
-    """Undoes what a fork inherits, and a new process would not. Python reseeds its own `random` at a fork."""
-    torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
+    """Undoes what a fork inherits, and a new process would not."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=True, line_buffering=True)  # type: ignore[union-attr]
+
+
+def _seed(seed: int, rank: int) -> None:
+    """Gives a script that sets no seed the same draws at each attempt. Ranks differ, as they do under torchrun."""
+    random.seed(f"{seed} {rank}")
+    np.random.seed(random.getrandbits(32))
+    torch.manual_seed(random.getrandbits(63))
 
 
 def _use_frozen_project(script: Script) -> None:

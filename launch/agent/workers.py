@@ -110,6 +110,7 @@ def environment(config: LaunchConfig, node: Node) -> dict[str, str]:
         "GOMP_SPINCOUNT": "1000",  # OpenMP's long spins make a step 10 times slower on cores that are shared
         "TORCH_FR_BUFFER_SIZE": "2000",  # NCCL's flight recorder. TORCH_NCCL_ENABLE_TIMING can hang its watchdog.
         "TORCH_CPP_LOG_LEVEL": "ERROR",
+        **config.workload.environment(),
     }
     if config.is_deterministic:
         defaults |= {

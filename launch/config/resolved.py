@@ -28,6 +28,7 @@ class Resolved:
     script: list[str] = field(default_factory=list)  # a user's script and its arguments; empty for the built-in trainer
     script_folder: str = ""  # the script's working folder
     script_project: str = ""  # the script's project folder, whose code is copied into the run folder
+    script_seed: int = 0  # what the script's random generators start from, until it seeds them itself
 
     @property
     def script_program(self) -> list[str]:

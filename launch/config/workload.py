@@ -26,6 +26,10 @@ class Workload(Protocol):
     worker_module: str  # has `preload(run, config)` for the fork server, and `main(channel, run, config)`
     traits: Traits
 
+    def environment(self) -> dict[str, str]:
+        """Variables that a worker's interpreter starts with, unless the user has set them."""
+        return {}
+
     # Which numbers of ranks suit it.
 
     def fewest_procs(self) -> int:

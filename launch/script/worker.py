@@ -32,6 +32,7 @@ def main(channel: Channel, run: RunFolder, config: LaunchConfig) -> None:
         folder=Path(resolved.script_folder),
         project=Path(resolved.script_project),
         copy=run.script,
+        seed=resolved.script_seed,
         local_ranks=resolved.procs_per_node,
         max_restarts=config.recovery.max_restarts,
         attach_settings=AttachSettings(save, config.recovery.spike, config.script.overlap_copy),

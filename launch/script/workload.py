@@ -15,6 +15,9 @@ class ScriptWorkload(Workload, WorkloadInfo):
     def __init__(self, config: LaunchConfig) -> None:
         self._resolved = config.resolved
 
+    def environment(self) -> dict[str, str]:
+        return {"PYTHONHASHSEED": str(self._resolved.script_seed)}  # so that a set of strings keeps its order
+
     def name(self) -> str:
         return Path(self._resolved.script_program[-1]).name
 

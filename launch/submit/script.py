@@ -1,5 +1,6 @@
 """The launch and the config of a run of the user's own script: `keepstep run [KEY=VALUE ...] -- train.py ARGS`."""
 
+import random
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
@@ -46,10 +47,10 @@ class ScriptLaunch(Launch):
         project.sources(self.config)  # refuses a project that is too large, before anything is written
 
     def inherit(self) -> None:
-        train = self.config.train
+        train, frozen = self.config.train, configs.read(self.run)
         if train.deterministic is None:
-            train = replace(train, deterministic=configs.read(self.run).train.deterministic)
-        self.config = replace(self.config, train=train)
+            train = replace(train, deterministic=frozen.train.deterministic)
+        self.config = _with_resolved(replace(self.config, train=train), script_seed=frozen.resolved.script_seed)
 
     def proceed(self, frozen: LaunchConfig) -> None:
         if not is_same_command(frozen.resolved.script, self.config.resolved.script):
@@ -73,7 +74,7 @@ def split(args: list[str]) -> tuple[list[str], list[str] | None]:
 
 
 def with_script(given: Config, command: Sequence[str], named: Collection[str]) -> LaunchConfig:
-    """Builds a script's config: the launcher's keys, plus the command and its folders.
+    """Builds a script's config: the launcher's keys, plus the command, its folders and a new seed.
 
     `named` has the keys that were set on the command line.
     """
@@ -90,8 +91,12 @@ def with_script(given: Config, command: Sequence[str], named: Collection[str]) -
         raise UserError(f"There is no script {command[0]} in {folder}. {_USAGE}")
     else:
         root, command = project.root_of(file), [str(file), *command[1:]]
-    resolved = replace(config.resolved, script=list(command), script_folder=str(folder), script_project=str(root))
-    return replace(config, resolved=resolved)
+    config = _with_resolved(config, script=list(command), script_folder=str(folder), script_project=str(root))
+    return _with_resolved(config, script_seed=random.SystemRandom().getrandbits(32))
+
+
+def _with_resolved(config: LaunchConfig, **values: Any) -> LaunchConfig:
+    return replace(config, resolved=replace(config.resolved, **values))
 
 
 def _with_renewed_secrets(config: LaunchConfig, arguments: Sequence[str]) -> LaunchConfig:

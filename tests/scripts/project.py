@@ -27,7 +27,7 @@ step = int((home / "saved").read_text()) if (home / "saved").exists() else 0
 start = {
     "step": step, "version": trainer.VERSION, "name": __name__, "args": sys.argv[1:], "path": sys.path[0],
     "data": Path(__file__).with_name("data.bin").read_text(), "env": dict(os.environ),
-    "random": [random.random(), numpy.random.rand(), torch.rand(()).item()],
+    "random": [random.random(), numpy.random.rand(), torch.rand(()).item()], "hash": hash("text"),
 }
 with open(home / f"starts-{rank}", "a") as file:
     print(json.dumps(start), file=file)

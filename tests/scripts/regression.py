@@ -12,8 +12,9 @@ import keepstep
 steps, oddities = int(sys.argv[1]), sys.argv[2:]
 is_first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
 dist.init_process_group("gloo")
-if "unseeded" not in oddities:
-    torch.manual_seed(dist.get_rank())
+torch.manual_seed(dist.get_rank())
+if "unseeded" in oddities:
+    torch.seed()  # from the system's entropy, and so anew at each start
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4)

@@ -39,7 +39,8 @@ def test_a_script_runs_as_under_torchrun_through_a_kill_a_warning_a_stop_and_an_
     assert seen[0]["args"] == ["--steps", "9", "a b", "--", "-h"]
     names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"
     assert [seen[1]["env"][name] for name in names] == ["1", "0", "2", "1", "1", "1"]
-    assert not set(seen[0]["random"]) & set(seen[1]["random"])  # both were forked from one server
+    assert [(start["random"], start["hash"]) for start in seen] == [(seen[0]["random"], seen[0]["hash"])] * 4
+    assert not set(seen[0]["random"]) & set(starts(project, 0)[0]["random"])
 
     about = run.status()
     assert (about["state"], about["script"], about["steps"]) == ("finished", "train.py", None)

@@ -39,8 +39,9 @@ def texts(count, length):
     return [" ".join(map(str, row)) for row in ids.tolist()]
 
 
-if "--unseeded" not in flags:
-    transformers.set_seed(0)
+transformers.set_seed(0)
+if "--unseeded" in flags:
+    torch.seed()  # from the system's entropy, and so anew at each start
 shape = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, attention_dropout=0.1, **shape))
 vocabulary = {word: n for n, word in enumerate(["PAD", "BOS", "EOS", *map(str, range(3, 32))])}
