@@ -30,6 +30,7 @@ class AttachSettings:
     save: SaveSettings
     spike_rise: float  # recovery.spike
     overlap_copy: bool  # script.overlap_copy
+    reopened_after: int = 0  # training goes on from a final checkpoint of this attempt or an earlier one
 
 
 class AttachedSession:
@@ -55,6 +56,7 @@ class AttachedSession:
         self._passes_asked = 0
         self._phase = "compile"  # for the hang watchdog
         self._was_finished = False  # the restored checkpoint was saved by `finish`
+        self._reopened_at: int | None = None  # the step of such a checkpoint, if training is to go on from it
         self.is_finished = False
 
     @property
@@ -90,7 +92,10 @@ class AttachedSession:
             self._warn("script.overlap_copy has no effect: it needs a GPU, and an attached torch.optim optimizer.")
         if not are_buckets_fixed and worker.world.size > 2:
             self._warn("With a static graph or sparse gradients, DDP may round differently after a restart.")
-        self._step, self._was_finished = session.step, state.is_final
+        self._step = session.step
+        if state.final_attempt is not None:
+            self._was_finished = state.final_attempt > settings.reopened_after
+            self._reopened_at = None if self._was_finished else session.step
         self._spikes = Spikes(settings.spike_rise if worker.world.rank == 0 else 0, start.losses, start.accepted)
         self._pace = Pace(optimizers, device, worker.client)
         session.stopwatch.lap()
@@ -156,7 +161,7 @@ class AttachedSession:
         if self._session and not self.is_finished:
             # The final checkpoint already includes what the script does before `finish`. The restarted script has now
             # done it a second time, so load the checkpoint again.
-            if self._was_finished:
+            if self._was_finished or self._reopened_at == self._step:
                 self._state.load()
             self._agree(self._session, None, is_finishing=True)
             self._session.checkpoints.drain()  # `end_step` may be saving this same step

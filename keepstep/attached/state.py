@@ -44,7 +44,7 @@ class ObjectState:
         self._at_attach: set[str] = set()  # the tensors that exist before any step
         self._infinite: set[str] = set()  # the tensors that already held an infinity or a NaN at `attach`
         self._nan: set[str] = set()  # those of `_infinite` that hold a NaN
-        self.is_final = False  # whether the checkpoint that was loaded is the run's final one
+        self.final_attempt: int | None = None  # the attempt that saved the loaded checkpoint, if `finish` saved it
         self._layout: object = None
         self._index = torch.empty(0, dtype=torch.uint8)
         self._shards: list[TensorShard] = []
@@ -130,7 +130,7 @@ class ObjectState:
         for tensor in filter(_is_sharded, filled.values()):
             _copy_to_replicas(tensor)
 
-        self._ever_own, self.is_final = index["own"], manifest.final
+        self._ever_own, self.final_attempt = index["own"], manifest.attempt if manifest.final else None
         self._give_back(
             tree.decode(index["tree"], lambda node: tensors[node["name"]]), is_new_rank=rank >= manifest.ranks
         )

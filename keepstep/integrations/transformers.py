@@ -152,9 +152,12 @@ class _TrainerSession(AttachedSession):
         """Recomputes the position in the data if the number of ranks has changed.
 
         An epoch then has a different length, so the position is derived from the step, as the Trainer itself does.
+        The same goes for a finished run that is extended, whose last epoch may have been cut short.
         """
-        trainer = self._trainer
-        if self._loop_state.framework.saved_ranks != trainer.args.world_size:
+        trainer, is_extended = self._trainer, self._reopened_at is not None
+        if is_extended:
+            trainer.control.should_training_stop = trainer.state.global_step >= trainer.state.max_steps
+        if is_extended or self._loop_state.framework.saved_ranks != trainer.args.world_size:
             self._batches.epoch, steps = divmod(trainer.state.global_step, steps_per_epoch)
             self._batches.taken = steps * trainer.args.gradient_accumulation_steps
 
