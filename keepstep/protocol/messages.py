@@ -261,6 +261,7 @@ class StartTraining(Start):
     replicated_slot: int | None = None  # the slot that holds that snapshot
     trusted_step: int = 0  # replays have verified the state up to this step, even if its checkpoint says less
     disputed_step: int | None = None  # a step on which nodes disagreed. Workers replay it and report all checksums.
+    script_began: float | None = None  # when an earlier attempt first started the script, if that has not attached
 
 
 class StoreAddress(Message):
@@ -492,6 +493,7 @@ class WorkerError(Report):
     cause: str
     step: int = 0
     traceback: str = ""
+    is_fatal: bool = False  # a restart would do no better, so the run fails at once
 
 
 class CheckDone(Report):

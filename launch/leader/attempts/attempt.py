@@ -131,6 +131,7 @@ class Attempt:
             replicated_slot=replicated and resume.catalog.slot(replicated),
             trusted_step=resume.trusted_step,
             disputed_step=dispute.step if dispute and dispute.ranks == context.ranks else None,
+            script_began=state["script_began"],
         )
         for position, node in enumerate(self._active):
             self._nodes.tell(node, replace(start, first_rank=position * self._per_node))
