@@ -33,14 +33,16 @@ _PROGRESS_SECONDS = 10
 _CANNOT_LINK = (errno.EXDEV, errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
 
-def find(init_from: str) -> tuple[Path, Manifest]:
+def find(init_from: str, for_script: bool = False) -> tuple[Path, Manifest]:
     path = Path(init_from)
     with _as_user_errors(init_from, "Give a run folder, or one of the folders under its checkpoints/."):
         if RunFolder(path).exists():
             path = pick(RunFolder(path), None)
         if problems := wrong_sizes(path, listing := manifest.read(path)):
             raise CorruptCheckpointError(problems[0])
-    if listing.format != manifest.FORMAT:
+    if for_script and listing.format == manifest.FORMAT:
+        raise UserError(f"run.init_from={path} is the built-in trainer's. Read it with keepstep.load_checkpoint.")
+    if not for_script and listing.format != manifest.FORMAT:
         raise UserError(f"run.init_from={path} holds a script's state, which the built-in trainer cannot load.")
     return path, listing
 
