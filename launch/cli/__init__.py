@@ -18,7 +18,7 @@ from keepstep.errors import RunError, UserError
 COMMANDS = {
     "run": "start a run, or continue the one that has these settings",
     "resume": "continue a run from its folder, with or without changes",
-    "stop": "save a checkpoint and stop a run",
+    "stop": "stop a run, so that it can be resumed",
     "status": "show the state and progress of a run, or of a folder of runs",
     "logs": "print a run's output, steps and events",
     "report": "write an HTML page on one run, or one that compares several",

@@ -1,4 +1,5 @@
-"""Ask a run to save a checkpoint and stop, and wait for it. A job that is queued, or has no leader, is cancelled."""
+"""Ask a run to save a checkpoint and stop, and wait for it. A job that is queued, or has no leader, is cancelled.
+A script that is not attached gets SIGTERM, and must save by itself."""
 
 import math
 import time
@@ -17,6 +18,7 @@ from keepstep.run.folder import RunFolder
 EXAMPLES = ["runs/demo"]
 _LEADERLESS_SECONDS = 120
 _CANCEL_SECONDS = 30  # between two requests to cancel
+_WAITING_FOR_SCRIPT = "The script reports no steps, so it gets SIGTERM and no checkpoint. Waiting for it to exit ..."
 
 
 def command(parser: ArgumentParser, argv: list[str]) -> int:
@@ -76,7 +78,8 @@ def stop(run: RunFolder) -> int:
     if not retried(watch.look).live:
         print(f"{run.path} is not running: it is {status['state']}.")
         return 0
-    print("Waiting for the run to save and stop ...", flush=True)
+    is_unattached = status["script"] and not status["step"]
+    print(_WAITING_FOR_SCRIPT if is_unattached else "Waiting for the run to save and stop ...", flush=True)
     request = StopRequest(run, retried(partial(jobs.numbers, run))[-1])
     while retried(watch.look).live and retried(request.renew):
         time.sleep(0.1)

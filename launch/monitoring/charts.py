@@ -61,7 +61,8 @@ def _time_by_cause(runs: dict[str, History]) -> Any:
         seconds = next(iter(runs.values())).status["seconds"]
         values = [seconds[cause] / per for cause in goodput.CAUSES]
         shares = [f"{seconds[cause] / (walls[0] or 1):.1%}" for cause in goodput.CAUSES]
-        labels = list(goodput.CAUSES.values())
+        is_unknown = next(iter(runs.values())).status["goodput"] is None
+        labels = list((goodput.CAUSES | ({"useful": "the script ran"} if is_unknown else {})).values())
         figure.add_bar(x=values, y=labels, text=shares, orientation="h", marker_color=_CAUSE_COLOURS)
         return figure.update_yaxes(autorange="reversed")
     for (cause, label), colour in zip(goodput.CAUSES.items(), _CAUSE_COLOURS, strict=True):

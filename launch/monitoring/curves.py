@@ -81,7 +81,8 @@ def _scores(run: History) -> Any:
 def _with_ancestors(run: History, ancestors: list[History]) -> Any:
     figure, offset = new_figure("step, with the parent's", "loss"), 0
     for each in (*ancestors, run):
-        offset += (each.parent.step or 0) if each.parent else 0
+        if each.parent and not each.config.resolved.script:  # a script's branch counts on from its parent's step
+            offset += each.parent.step or 0
         x, y = each.series("step", "loss")
         colour = BLUE if each is run else GREY
         figure.add_scatter(x=x + offset, y=y, name=escape(each.run.path.name), mode="lines", line_color=colour)
@@ -97,7 +98,8 @@ def _marks(run: History) -> list[tuple[float, str, str]]:
     begins = np.flatnonzero(np.diff(stages) > 0) + 1
     marks = [(steps[at] - 0.5, f"stage {stages[at]:g}", f"From step {steps[at]:.0f}") for at in begins]
     changes = ({"step": _step_before(run, event), **event} for event in run.events if event["kind"] == "config_changed")
-    marks += [(event["step"] + 0.5, "changed", event["text"]) for event in run.kept(changes)]
+    hidden = "The script's arguments" if run.config.resolved.script else None  # which may hold a secret
+    marks += [(event["step"] + 0.5, "changed", hidden or event["text"]) for event in run.kept(changes)]
     return marks[-_MOST_MARKS:]
 
 

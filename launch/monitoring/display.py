@@ -1,7 +1,6 @@
 """The terminal output of a foreground run: a progress bar, events as they happen, and a closing summary."""
 
 import os
-import shlex
 import sys
 import threading
 import time
@@ -80,12 +79,8 @@ class Display:
         """Prints the final status and the next command to run. Returns the exit code."""
         describe = partial(self._run.while_mounted, partial(status.describe, self._run, live=False))
         run_status = storage.Waiter().retry("reading the record", describe)
-        where = shlex.quote(str(self._run.path))
-        next_step = f"keepstep resume {where}"
-        if run_status["state"] == "finished":
-            next_step = f"keepstep report {where}" if run_status["script"] else f"keepstep export {where} OUT"
         took = time.monotonic() - self._began
-        self.say(f"\n{format.summary(run_status)}\ntook        {took:.0f} s\nnext        {next_step}")
+        self.say(f"\n{format.summary(run_status)}\ntook        {took:.0f} s")
         return int(run_status["state"] == "failed")
 
     def _follow_new_lines(self) -> journal.Follower:

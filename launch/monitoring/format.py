@@ -1,5 +1,6 @@
 """Formats a run's status and metrics as text."""
 
+import shlex
 import textwrap
 import time
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,7 @@ def summary(status: JsonDict) -> str:
         "script": status.get("script"),
         "parent": status.get("parent") and parent(status),
         "step": (status["step"] or status["steps"]) and f"{steps(status)}{_time_left(status)}",
+        "output": status["script"] and status["state"] == "running" and not status["step"] and _last_output(status),
         "tokens": status.get("tokens") and tokens(status),
         "loss": ", ".join(losses),
         "held out": ", ".join(f"{name} {loss:.4f}" for name, loss in status.get("val_losses", {}).items()),
@@ -46,7 +48,24 @@ def summary(status: JsonDict) -> str:
         when, label = _show_moment(incident["time"]), "" if number else "incidents"
         indents = {"initial_indent": f"{label:<{_LABEL}}", "subsequent_indent": " " * (_LABEL + 2)}
         text += "\n" + textwrap.fill(f"{when}  {incident['text']}", _WIDTH, break_long_words=False, **indents)  # type: ignore[arg-type]
+    if step := _next_step(status):
+        text += f"\n{'next':<{_LABEL}}{step}"
     return f"{status['traceback']}\n{text}" if status["traceback"] else text
+
+
+def _next_step(status: JsonDict) -> str | None:
+    """The command that a run which has ended calls for."""
+    where = shlex.quote(status["run"])
+    if status["state"] == "finished":
+        return f"keepstep report {where}" if status["script"] else f"keepstep export {where} OUT"
+    if status["state"] == "failed" and "--update-code" in (status["cause"] or ""):  # the cause lies in the code
+        return f"keepstep resume {where} --update-code"
+    return f"keepstep resume {where}" if status["state"] in ("stopped", "failed") else None
+
+
+def _last_output(status: JsonDict) -> str:
+    seconds = status["seconds_since_output"]
+    return "none yet" if seconds is None else f"last printed {goodput.show_time(seconds)} ago"
 
 
 def _waiting(since: float) -> str:
@@ -76,8 +95,10 @@ def parent(status: JsonDict) -> str:
     origin = status["parent"]
     if origin["step"] is None:
         return str(origin["run"])
-    total = origin["step"] + status["step"]
-    return f"{origin['run']} at step {origin['step']:,}; with its steps, this run is at {total:,}"
+    text = f"{origin['run']} at step {origin['step']:,}"
+    if status["script"]:  # its steps count on from there
+        return text
+    return f"{text}; with its steps, this run is at {origin['step'] + status['step']:,}"
 
 
 def maybe(form: str, value: object) -> str:
@@ -99,7 +120,13 @@ def _goodput(status: JsonDict) -> str:
     ranked = sorted(rest, key=rest.__getitem__, reverse=True)
     largest = [cause for cause in ranked[:4] if rest[cause] > max(0.05, wall / 1000)]
     causes = ", ".join(f"{goodput.CAUSES[cause]} {goodput.show_time(rest[cause])}" for cause in largest)
-    return f"{status['goodput']:.1%} of {goodput.show_time(wall)}" + (f"; {causes}" if causes else "")
+    if status["goodput"] is None:
+        share = (
+            f"unknown, since the script reports no steps. It ran for {goodput.show_time(status['seconds']['useful'])}"
+        )
+    else:
+        share = f"{status['goodput']:.1%}"
+    return f"{share} of {goodput.show_time(wall)}" + (f"; {causes}" if causes else "")
 
 
 def _nodes(status: JsonDict) -> str:
@@ -139,7 +166,6 @@ def runs(root: Path, statuses: list[JsonDict], settings: Sequence[Mapping[str, s
         losses = (f"{status[key]:.4f}" if status.get(key) else "-" for key in ("loss", "val_loss"))
         progress = f"{status['step']}/{status['steps']}" if status["steps"] else str(status["step"] or "-")
         values = (settings[number][key] for key in keys)
-        rows.append(
-            (name, status["state"], progress, *values, *losses, f"{status['goodput']:.0%}", str(status["restarts"]))
-        )
+        share = maybe("{:.0%}", status["goodput"])
+        rows.append((name, status["state"], progress, *values, *losses, share, str(status["restarts"])))
     return table(rows)

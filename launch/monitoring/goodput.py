@@ -61,8 +61,13 @@ class GoodputLedger:
     seen: dict[str, float] = field(default_factory=lambda: {"job": 0, "event": 0, "step": 0})
 
     @property
-    def goodput(self) -> float:
-        return self.seconds["useful"] / (sum(self.seconds.values()) or 1)
+    def goodput(self) -> float | None:
+        return None if self._runs_without_steps else self.seconds["useful"] / (sum(self.seconds.values()) or 1)
+
+    @property
+    def _runs_without_steps(self) -> bool:
+        """Whether a script has run and reported no step. How much of its work it repeats is then unknown."""
+        return not self.seen["step"] and (self.phase == "script" or self.seconds["useful"] > 0)
 
     def take(self, entry: JsonDict) -> None:
         """Adds a job, an event or a step's metrics. Entries must come in order of time."""
@@ -157,7 +162,8 @@ class GoodputLedger:
         done = event["text"].removeprefix(f"{what}. ")
         how = _HOW_DETECTED.get(failure, "")
         fields = {"time": event["time"], "kind": failure, "what": f"{what}.", "how": how, "done": done}
-        self.incidents.append(fields | {"nodes": event.get("nodes", []), "seconds": 0.0, "steps_lost": 0})
+        cost = {"seconds": 0.0, "steps_lost": None if self._runs_without_steps else 0}
+        self.incidents.append(fields | {"nodes": event.get("nodes", []), **cost})
         self.recovering, self.first_step = True, []
 
     def _count_failed_step(self, until: float) -> None:
@@ -182,7 +188,7 @@ class GoodputLedger:
         self.until, self.phase = max(until, self.until), then or self.phase
 
     def _add(self, cause: str, seconds: float) -> None:
-        if cause == "script":  # a script that reports no steps: all of its running time counts as useful
+        if cause == "script":  # a script that reports no steps: its running time is filed as useful
             cause = "useful"
         self.seconds[cause] += seconds
         if self.recovering and cause in _LOST:
@@ -217,7 +223,9 @@ def sentence(incident: JsonDict) -> str:
         return str(incident["what"])
     steps = incident["steps_lost"]
     cost = f"It cost {show_time(incident['seconds'])}"
-    if steps:
+    if steps is None:
+        cost = "Its cost is unknown, since the script reports no steps"
+    elif steps:
         cost += f", with {steps} {'steps' if steps > 1 else 'step'} taken again"
     return " ".join(filter(None, (incident["what"], incident["how"], incident["done"], f"{cost}.")))
 

@@ -50,7 +50,7 @@ def _section(name: str, run: History) -> dict[str, object]:
         "tokens/s": format.maybe("{:,.0f}", run.median("tokens_per_s")),
         **({"all tokens/s": f"{every:,.0f}"} if (every := run.median("all_tokens_per_s")) else {}),
         "MFU": format.maybe("{:.1%}", run.median("mfu")),
-        "goodput": f"{status['goodput']:.1%}",
+        "goodput": format.maybe("{:.1%}", status["goodput"]),
         "wall time": goodput.show_time(sum(status["seconds"].values())),
         "restarts": status["restarts"],
     }
@@ -140,7 +140,7 @@ def _compare(runs: dict[str, History], target: float | None, scales: bool) -> li
                 format.maybe("{:.1%}", run.median("mfu")),
                 format.maybe("{:.1f} GiB", memory.max() if len(memory) else None),
                 format.maybe("{:.3g} kWh", joules and joules / 3.6e6),
-                f"{run.status['goodput']:.1%}",
+                format.maybe("{:.1%}", run.status["goodput"]),
             ]
         )
     if not scales:  # scaling efficiency would be only noise among runs of the same layout

@@ -83,6 +83,7 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
         "memory_gib": last.get("memory_gib"),
         "free_gib": next((min(row["free_gib"]) for row in journal.tail(run.ranks)[-1:]), last.get("free_gib")),
         "seconds_since_step": time.time() - last["time"] if rows else None,
+        "seconds_since_output": _since_output(run) if state == "running" and not rows else None,
         "seconds_left": pace * (steps - last["step"]) if pace and steps and state not in jobs.ENDED else None,
         "restarts": record.get("restarts", 0),
         "job_id": job.id if job else None,
@@ -96,8 +97,19 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
         "nodes": _nodes(run, config) if state in ("running", "recovering") else {},
         "goodput": ledger.goodput,
         "seconds": ledger.seconds,
-        "incidents": [incident | {"text": goodput.sentence(incident)} for incident in ledger.incidents[-_RECENT:]],
+        "incidents": list(map(_described, ledger.incidents[-_RECENT:])),
     }
+
+
+def _described(incident: JsonDict) -> JsonDict:
+    unknown = {"seconds": None} if incident.get("steps_lost", 0) is None else {}
+    return incident | unknown | {"text": goodput.sentence(incident)}
+
+
+def _since_output(run: RunFolder) -> float | None:
+    """The seconds since any rank printed. For a script that reports no steps, that is the only sign of progress."""
+    logs = [path.stat() for path in run.logs.glob("rank-*.log")]
+    return min((max(0, time.time() - log.st_mtime) for log in logs if log.st_size), default=None)
 
 
 def _about_exclusions(run: RunFolder, config: LaunchConfig) -> str | None:

@@ -1,5 +1,6 @@
 """Runs of torchrun scripts that know nothing of keepstep."""
 
+import re
 import signal
 from pathlib import Path
 
@@ -24,7 +25,9 @@ def test_a_script_runs_as_under_torchrun_through_a_kill_a_warning_a_stop_and_an_
     run.wait((project / "waits-at-6").exists)
     run.process.send_signal(signal.SIGUSR2)
     run.wait(lambda: len(starts(project, 0)) == len(starts(project, 1)) == 3)
-    assert "Stopped train.py" in keepstep("stop", run.path)
+    assert re.search(r"output +last printed [\d.]+ s ago", keepstep("status", run.path))
+    said = keepstep("stop", run.path)
+    assert "Stopped train.py" in said and "gets SIGTERM" in said and "save" not in said
     assert run.end().status()["state"] == "stopped" and run.restarts() == [("crash", "node1"), ("paused",)]
     assert (run.home / "output").read_text().count("Saving 6 after 1 SIGTERM") == 2
 
@@ -44,7 +47,9 @@ def test_a_script_runs_as_under_torchrun_through_a_kill_a_warning_a_stop_and_an_
 
     about = run.status()
     assert (about["state"], about["script"], about["steps"]) == ("finished", "train.py", None)
-    assert 0 < about["goodput"] < 1 and about["excluded_nodes"] == []
+    assert about["goodput"] is None and about["seconds"]["useful"] > 0 and about["excluded_nodes"] == []
+    assert [incident["seconds"] for incident in about["incidents"]] == [None, None]
+    assert "goodput     unknown" in output and "It cost" not in output and "Its cost is unknown" in output
     assert "is finished" in keepstep("run", *run.args)
     assert "only if that calls keepstep.attach" in keepstep("export", run.path, tmp_path / "out", code=2)
     keepstep("report", run.path, "-o", tmp_path / "report.html")
