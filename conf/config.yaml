@@ -17,7 +17,7 @@ defaults:
 run: # the run folder, the seed and branching
   dir: null # the run folder; null: runs/<model>-<hash of the settings that affect the result>
   seed: 0 # seeds the initial weights and the order of samples
-  init_from: null # a checkpoint, run folder or URL to start from, as a new run with its settings; null: start afresh
+  init_from: null # a checkpoint, run folder or URL to start from, as a new run, with its settings unless it is a script's; null: start afresh
   init_optimizer: true # with init_from, load the optimizer's state as well as the weights
 
 model: # the architecture, or the pretrained model to load
@@ -210,6 +210,8 @@ script: # for your own script, as in `keepstep run -- train.py ARGS`
   max_code_size: 64M # the most that its project's source and config files may take, since they are frozen with the run
   preload: true # import transformers, TRL, PEFT, Accelerate, datasets and torchvision once for all restarts, if the project imports them
   overlap_copy: false # on a GPU, copy a snapshot during the next forward and backward pass, which must not write to weights
+  resume_args: [] # arguments that are added when a script that is not attached starts again: [--resume,latest]
+  may_overwrite: false # let a restarted script that has loaded none of its checkpoints overwrite them
 
 monitor: # MFU, profiling and Prometheus
   peak_tflops: null # a device's dense BF16 peak, in TFLOP/s, for MFU; null: by the GPU's name, or unknown

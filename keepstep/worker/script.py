@@ -10,9 +10,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -27,7 +27,7 @@ from keepstep.protocol import messages
 from keepstep.protocol.client import AgentClient, AlreadyReported
 from keepstep.run.folder import RunFolder
 from keepstep.utils import threads
-from keepstep.worker import attach
+from keepstep.worker import attach, opening, overwriting
 
 _ATEXIT_SECONDS = 5  # after an exception. The report must not wait for a handler that needs the other ranks.
 _SCHEDULERS_SIGTERM_SECONDS = 5
@@ -36,9 +36,12 @@ _SCHEDULERS_SIGTERM_SECONDS = 5
 @dataclass(frozen=True)
 class Script:
     command: Sequence[str]  # a file's absolute path, or -m and a module, and then the arguments
+    resume_args: Sequence[str]
+    may_overwrite: bool
     folder: Path  # the working folder
     project: Path  # the folder that was frozen
     copy: Path  # of the project, in the run folder
+    named_files: Mapping[Path, Path]  # for each config file that the arguments name, the place of its frozen copy
     seed: int
     local_ranks: int
     max_restarts: int
@@ -66,12 +69,20 @@ def run(
     _use_frozen_project(script)
     host = attach.host = attach.Host(folder, client, start, placement, address, script.attach_settings)
     signals = _Signals(host)
+    if script.named_files:
+        opening.watch(opening.FrozenFiles(script.named_files))
+    if start.script_began:
+        script = replace(script, command=[*script.command, *script.resume_args])
+        if not script.may_overwrite:
+            opening.watch(overwriting.Guard(client, start.script_began, lambda: bool(host.session)))
     try:
         os.chdir(script.folder)
         _run_as_main(script)
     except SystemExit as error:
         if error.code not in (None, 0):
-            _report(error, client)
+            # Hydra and argparse catch an exception, print it, and exit with a bare code.
+            cause = error.__context__ if isinstance(error.code, int) else None
+            _report(cause if isinstance(cause, Exception) else error, client)
     except BaseException as error:
         _report(error, client)
     signals.report()  # so that an exit after a signal is not taken for the end of the training

@@ -1,5 +1,5 @@
 """Continue a run from its frozen config. Overrides change it, and a change that affects the result is logged. After
---, a script's arguments can be given again, to renew the secrets in them."""
+--, give a run's script with new arguments. That also extends a finished run."""
 
 import sys
 from argparse import ArgumentParser
@@ -29,6 +29,7 @@ from keepstep.trainer.config import Config
 EXAMPLES = [
     "runs/demo train.steps=400 launcher.nodes=2",
     "runs/demo --step 160 train.steps=400",
+    "runs/mine -- train.py --steps 2000",
     "s3://bucket/demo run.dir=runs/demo",
 ]
 
@@ -76,6 +77,8 @@ def _resume(folder: RunFolder, request: Request) -> int:
     if given.run.dir != frozen.run.dir:
         raise UserError("run.dir cannot be changed. Copy the folder, and resume the copy.")
     schedulers.require(given.launcher)
+    if isinstance(frozen, Config) and request.after_dashes is not None:
+        raise UserError(f"{folder.path} is a run of the built-in trainer, and takes no script after --.")
     launch = (TrainerLaunch if isinstance(frozen, Config) else ScriptLaunch).for_resume(folder, given, request)
     with _bringing_back(folder, frozen, given, request.step) as brings_back:
         launch.brings_back = brings_back
@@ -84,7 +87,7 @@ def _resume(folder: RunFolder, request: Request) -> int:
             launch.config = rewinds.going_back(folder, launch.config, checkpoint, is_asked=True)
             launch.step = request.step
         launch.apply_changes()
-        launch.changes = identity.changes(frozen, launch.config)
+        launch.changes |= identity.changes(frozen, launch.config)
         start.warn_of_ineffective(launch)
         start.check(launch)
         start.verify_origins([launch])

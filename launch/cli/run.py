@@ -28,7 +28,7 @@ EXAMPLES = [
 ]
 # What a launch that died while setting up may have left in the folder. Another launch may take that folder over.
 _LEFTOVERS = ("run.json", "secret", "checkpoints", "jobs", "attempts", "logs", "code", "script", "tokenizer", "init")
-_FIXED_SETTINGS = ("script", "working folder")  # `keepstep resume` cannot change these
+_FIXED_SETTINGS = ("working folder", "run.init_from")  # `keepstep resume` cannot change these
 
 
 def command(parser: ArgumentParser, argv: list[str]) -> int:
@@ -78,9 +78,12 @@ def _prepare(given: Config, request: Request, member: str | None) -> Launch:
 def _require_same_run(folder: RunFolder, frozen: LaunchConfig, config: LaunchConfig) -> None:
     """Refuses a folder whose run has other settings, or is live."""
     if changes := identity.changes(frozen, config):
-        remedy = f", or change this run with: keepstep resume {folder.for_shell()} KEY=VALUE"
-        if fixed := {key: changes[key] for key in _FIXED_SETTINGS if key in changes}:
-            changes, remedy = fixed, "."
+        how = f"-- {script.program_for_shell(frozen)} NEW_ARGS" if frozen.resolved.script else "KEY=VALUE"
+        remedy = f", or change this run with: keepstep resume {folder.for_shell()} {how}"
+        has_other_program = frozen.resolved.script_program != config.resolved.script_program
+        fixed = (*_FIXED_SETTINGS, "script") if has_other_program else _FIXED_SETTINGS
+        if fixed_changes := {key: changes[key] for key in fixed if key in changes}:
+            changes, remedy = fixed_changes, "."
         raise UserError(
             f"{folder.path} holds a run with other settings:\n{identity.show(changes)}\nGive another run.dir{remedy}"
         )

@@ -16,7 +16,7 @@ from keepstep.launch.remote.bucket import Bucket
 from keepstep.launch.schedulers import liveness, local
 from keepstep.launch.setup import identity
 from keepstep.launch.setup.validate import secrets_are_given
-from keepstep.launch.submit.freeze import CODE_DIFFERS, freeze
+from keepstep.launch.submit.freeze import CODE_DIFFERS, freeze, note_changed_code
 from keepstep.launch.submit.launch import Launch
 from keepstep.run import files, journal
 from keepstep.run.folder import RunFolder
@@ -79,6 +79,7 @@ def start(launch: Launch, verify_hashes: bool) -> int:
         return 0
     if not launch.brings_back and _is_finished(launch, verify_hashes):
         print(launch.finished_text(files.read_json(folder.state)))
+        note_changed_code(folder, config)
         if config.checkpoint.remote.url:
             upload.catch_up(folder, config)
         if launch.changes or launch.request.update_code:
@@ -127,7 +128,7 @@ def _is_finished(launch: Launch, verify_hashes: bool) -> bool:
     if not folder.exists() or (state := files.read_json(folder.state)).get("state") != "finished":
         return False
     saved = shared.current(shared.scan(folder.checkpoints, folder.id))
-    if saved and launch.config.abandons(*saved[-1][1].key):
+    if launch.is_reopened() or (saved and launch.config.abandons(*saved[-1][1].key)):
         return False
     if (last_step := launch.last_step(state)) is None:
         return True

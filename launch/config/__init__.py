@@ -173,6 +173,8 @@ class Script:
     max_code_size: Size = "64M"
     preload: bool = True
     overlap_copy: bool = False
+    resume_args: list[str] = field(default_factory=list)
+    may_overwrite: bool = False
 
 
 @dataclass(frozen=True)
@@ -269,6 +271,7 @@ class LaunchConfig:
             options |= {name: secrets.HIDDEN for name in options if "export" in name or "env" in name}
         hidden_arguments = [secrets.HIDDEN] * len(self.resolved.script_arguments)
         plain["resolved"]["script"] = self.resolved.script_program + hidden_arguments
+        plain["script"]["resume_args"] = [secrets.HIDDEN] * len(self.script.resume_args)
         return plain
 
     def shareable(self) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class Resolved:
     script_folder: str = ""  # the script's working folder
     script_project: str = ""  # the script's project folder, whose code is copied into the run folder
     script_seed: int = 0  # what the script's random generators start from, until it seeds them itself
+    reopened_after: int = 0  # if a script has finished in this attempt or an earlier one, it trains on all the same
 
     @property
     def script_program(self) -> list[str]:

@@ -96,7 +96,7 @@ def in_config(value: Any, key: str = "") -> Any:
     """Hides the secrets in a config that is given as a dict, or in the part of one that is at the dotted `key`."""
     if key in _HOOKS:
         return [*value[:1], *[HIDDEN] * len(value[1:])]
-    if key == "resolved.script":
+    if key in ("resolved.script", "script.resume_args"):
         return in_command(value)
     if key == "resolved.signed_urls":
         return dict.fromkeys(value, HIDDEN)

@@ -7,7 +7,6 @@ still finds its data relative to `__file__`. What the script itself writes into 
 import json
 import os
 import shutil
-import stat
 import subprocess
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -16,15 +15,14 @@ from pathlib import Path
 import xxhash
 
 from keepstep.errors import UserError
-from keepstep.launch.config import LaunchConfig, secrets
+from keepstep.launch.config import LaunchConfig
+from keepstep.launch.records import config_files, named_files
 from keepstep.run import files, storage
 from keepstep.run.folder import RunFolder
 from keepstep.utils import units
 
 _INDEX = ".keepstep.json"  # a file in the copy that holds the hash of each copied file
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin", ".jinja")
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".distcp", ".pkl", ".npz")
-_MOST_CONFIG_BYTES = 2**20  # a larger file with a config suffix is treated as data
 _MOST_FILES = 200_000  # the most files that are scanned in a project
 
 
@@ -55,13 +53,23 @@ def sources(config: LaunchConfig) -> dict[str, str]:
     return found
 
 
-def has_changed(run: RunFolder, config: LaunchConfig) -> bool:
-    """Whether the project differs from the copy. A project that is gone has not changed."""
+def changes(run: RunFolder, config: LaunchConfig) -> list[Path]:
+    """The originals that were edited, added or removed since they were frozen. A project that is gone has none."""
+    root, old = Path(config.resolved.script_project), files.read_json(run.script / _INDEX)
     try:
-        exists = storage.exists(Path(config.resolved.script_project))
-        return exists and sources(config) != files.read_json(run.script / _INDEX)
+        new = sources(config) if storage.exists(root) else old
     except UserError:  # it has outgrown the limits, which matters only if it is copied again
-        return True
+        return [root]
+    names = [name for name in old | new if old.get(name) != new.get(name)]
+    return list(dict.fromkeys([*named_files.changed(run, config), *(root / name for name in names)]))
+
+
+def edited(run: RunFolder, config: LaunchConfig) -> list[Path]:
+    """Those of the `changes` that the run has an older copy of. A new file may well be one of the script's outputs."""
+    root = Path(config.resolved.script_project)
+    copied = {root / name for name in files.read_json(run.script / _INDEX)} - named_files.places(run, config).keys()
+    outdated = {root, *copied, *named_files.changed(run, config)}
+    return [path for path in changes(run, config) if path in outdated]
 
 
 def freeze(run: RunFolder, config: LaunchConfig) -> None:
@@ -76,9 +84,9 @@ def freeze(run: RunFolder, config: LaunchConfig) -> None:
         (copy / folder).mkdir(parents=True, exist_ok=True)
     for name in new:
         if new[name] != old.get(name):
-            (copy / name).unlink(missing_ok=True)  # it may be a link to the original
-            _copy(root / name, copy / name)
+            config_files.copy(root / name, copy / name)
     files.replace(copy / _INDEX, json.dumps(new))
+    named_files.freeze(run, config, update=True)
     link(run, config)
 
 
@@ -96,8 +104,8 @@ def link(run: RunFolder, config: LaunchConfig) -> None:
 
 def frozen_files(run: RunFolder) -> list[Path]:
     """The copied files and their index, without links, files with credentials, or files that the script wrote."""
-    paths = [run.script / name for name in files.read_json(run.script / _INDEX)]
-    return [run.script / _INDEX, *(path for path in paths if not _is_key(path))]
+    paths = [run.script / name for name in files.read_json(run.script / _INDEX)] + named_files.copies(run)
+    return [run.script / _INDEX, *(path for path in paths if not config_files.is_key(path))]
 
 
 def frozen_sources(run: RunFolder) -> list[Path]:
@@ -112,28 +120,6 @@ def lacking(run: RunFolder) -> list[Path]:
     """
     paths = [run.script / name for name in files.read_json(run.script / _INDEX)]
     return [path for path in paths if not storage.exists(path)]
-
-
-def _copy(original: Path, copy: Path) -> None:
-    copy.touch(mode=0o600)  # make it private before it has any contents
-    shutil.copyfile(original, copy)
-    if not _holds_secret(copy):
-        shutil.copymode(original, copy)
-
-
-def _is_key(copy: Path) -> bool:
-    """Whether a config file holds a secret, or has been made private where the umask would have let others read it."""
-    if copy.suffix not in _CONFIG_SUFFIXES or not storage.exists(copy):
-        return False
-    return _holds_secret(copy) or (_others_may_read(copy.parent) and not _others_may_read(copy))
-
-
-def _holds_secret(path: Path) -> bool:
-    return path.suffix in _CONFIG_SUFFIXES and secrets.is_key_file(path.read_text(errors="replace"))
-
-
-def _others_may_read(path: Path) -> bool:
-    return bool(path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH))
 
 
 def _folders(run: RunFolder, config: LaunchConfig, names: Iterable[str]) -> set[Path]:
@@ -166,7 +152,7 @@ def _candidates(root: Path) -> Iterator[Path]:
 def _is_source(path: Path, config: LaunchConfig) -> bool:
     if path.suffix == ".py" or str(path) == config.resolved.script[0]:
         return path.is_file()
-    return path.suffix in _CONFIG_SUFFIXES and path.is_file() and path.stat().st_size <= _MOST_CONFIG_BYTES
+    return path.suffix in config_files.SUFFIXES and config_files.is_small(path)
 
 
 def _parents(path: Path, root: Path) -> list[Path]:

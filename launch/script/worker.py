@@ -9,7 +9,7 @@ import keepstep.worker.main
 from keepstep.attached.session import AttachSettings
 from keepstep.checkpoint import manifest
 from keepstep.launch.config import LaunchConfig, saving
-from keepstep.launch.records import project
+from keepstep.launch.records import named_files, project
 from keepstep.launch.script import preloading
 from keepstep.protocol.channel import Channel
 from keepstep.run.folder import RunFolder
@@ -29,13 +29,18 @@ def main(channel: Channel, run: RunFolder, config: LaunchConfig) -> None:
     resolved, save = config.resolved, saving.settings(config, format=manifest.OBJECTS_FORMAT)
     script = Script(
         command=resolved.script,
+        resume_args=config.script.resume_args,
+        may_overwrite=config.script.may_overwrite,
         folder=Path(resolved.script_folder),
         project=Path(resolved.script_project),
         copy=run.script,
+        named_files=named_files.places(run, config),
         seed=resolved.script_seed,
         local_ranks=resolved.procs_per_node,
         max_restarts=config.recovery.max_restarts,
-        attach_settings=AttachSettings(save, config.recovery.spike, config.script.overlap_copy),
+        attach_settings=AttachSettings(
+            save, config.recovery.spike, config.script.overlap_copy, resolved.reopened_after
+        ),
     )
     program = keepstep.worker.main.Program(script, config.device, config.is_deterministic)
     keepstep.worker.main.main(channel, run, program)

@@ -1,5 +1,6 @@
 """A user's script, as the launcher sees it. Little is known of it before it runs."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ from keepstep.launch.config.workload import Traits, Workload, WorkloadInfo
 class ScriptWorkload(Workload, WorkloadInfo):
     traits = Traits(always_attaches=False, exit_when_done=True, run_in_lockstep=False, can_skip_batches=False)
     worker_module = "keepstep.launch.script.worker"
-    memory_advice = "Give it more nodes, more launcher.mem or a smaller batch."
+    memory_advice = (
+        "Give it more nodes or more launcher.mem, or a smaller batch with `keepstep resume RUN -- SCRIPT NEW_ARGS`."
+    )
 
     def __init__(self, config: LaunchConfig) -> None:
-        self._resolved = config.resolved
+        self._resolved, self._init_from = config.resolved, config.run.init_from
 
     def environment(self) -> dict[str, str]:
         return {"PYTHONHASHSEED": str(self._resolved.script_seed)}  # so that a set of strings keeps its order
@@ -25,10 +28,11 @@ class ScriptWorkload(Workload, WorkloadInfo):
         return "the script's own initial state"
 
     def result_settings(self) -> dict[str, Any]:
-        return self.naming_settings() | {"script": secrets.in_command(self._resolved.script)}
+        return self.naming_settings() | {"script": shlex.join(secrets.in_command(self._resolved.script))}
 
     def naming_settings(self) -> dict[str, Any]:
-        return {"script": self._resolved.script, "working folder": self._resolved.script_folder}
+        origin = {"run.init_from": self._init_from} if self._init_from else {}
+        return {"script": self._resolved.script, "working folder": self._resolved.script_folder, **origin}
 
     def checkpoint_settings(self) -> dict[str, Any]:
         return {}  # the script's arguments may hold secrets under any name

@@ -62,7 +62,7 @@ def members(args: list[str], sweeps_unasked: bool = True) -> list[tuple[Config, 
     With `sweeps_unasked`, KEY=A,B starts a sweep even without --multirun.
     """
     if "--" in args[:-1]:
-        raise UserError("Only `keepstep run` and `keepstep drill` take a script after --.")
+        raise UserError("Only `keepstep run`, `resume` and `drill` take a script after --.")
     runs: list[tuple[dict[str, Any], str | None, list[str]]] = []
 
     @hydra.main(config_path=str(_CONF), config_name="config", version_base="1.3")

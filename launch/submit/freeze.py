@@ -1,20 +1,23 @@
 """Writes a run's frozen inputs into its folder: code, tokenizer, the checkpoint that it branches from, and config."""
 
+import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+from keepstep.checkpoint import manifest, shared
 from keepstep.launch.config import LaunchConfig
-from keepstep.launch.records import code, configs, project
+from keepstep.launch.records import code, configs, named_files, project
 from keepstep.launch.setup import identity
-from keepstep.run import journal, storage
+from keepstep.run import files, journal, storage
 from keepstep.run.folder import RunFolder
 from keepstep.trainer.config import Config
 from keepstep.trainer.data import samples
 from keepstep.trainer.setup import branch, own_code
 
 CODE_DIFFERS = "Note: the run keeps its frozen code. `keepstep resume RUN --update-code` takes the installed version."
-_PROJECT_DIFFERS = "Note: the run keeps its copy of your code. `keepstep resume RUN --update-code` takes your changes."
+_MOST_NAMES = 5
 
 
 def freeze(
@@ -37,11 +40,31 @@ def freeze(
         if storage.exists(run.tokenizer):
             shutil.rmtree(run.tokenizer)
         shutil.copytree(samples.tokenizer_folder(config), run.tokenizer)
-    if parent:
+    if is_new:  # a branch whose job was refused may have left its first checkpoint here
+        for entry in shared.scan(run.checkpoints, run.id):
+            if entry.manifest and entry.manifest.attempt == 0:
+                shared.remove(entry.path)
+    if parent and isinstance(config, Config):
         branch.pin(parent, run.init)
+    elif parent:
+        _adopt(run, parent)
+    if not is_new:
+        note_changed_code(run, config)
     if changes:
         _note(run, "config_changed", f"Changed on record:\n{identity.show(changes)}", changes=changes, step=step)
     configs.write(run, config)
+
+
+def note_changed_code(run: RunFolder, config: LaunchConfig) -> None:
+    """Says so if the code that is here now differs from the run's frozen code."""
+    if storage.exists(run.code) and len(set(_digests(run, config))) > 1:
+        print(CODE_DIFFERS, file=sys.stderr)
+    if config.resolved.script and (changed := project.edited(run, config)):
+        print(
+            f"Note: your code has changed since the run froze it: {_listed(changed, config)}. The run keeps its copy. "
+            "`keepstep resume RUN --update-code` takes your changes, and another run.dir starts a new run with them.",
+            file=sys.stderr,
+        )
 
 
 def own_files(config: LaunchConfig) -> list[Path]:
@@ -52,25 +75,40 @@ def own_files(config: LaunchConfig) -> list[Path]:
 def _freeze_code(run: RunFolder, config: LaunchConfig, is_new: bool, update_code: bool) -> None:
     if is_new or not storage.exists(run.code):
         code.freeze(run, own_files(config))
-        return
-    old = code.frozen_digest(run, own_code.find(config, [run.code]) if isinstance(config, Config) else [])
-    installed = code.installed_digest(own_files(config))
-    if old != installed and update_code:
-        code.freeze(run, own_files(config))
-        _note(run, "code_updated", f"Updated the run's code from {old} to {installed}.", old=old, new=installed)
-    elif old != installed:
-        print(CODE_DIFFERS, file=sys.stderr)
+    elif update_code:
+        old, installed = _digests(run, config)
+        if old != installed:
+            code.freeze(run, own_files(config))
+            _note(run, "code_updated", f"Updated the run's code from {old} to {installed}.", old=old, new=installed)
+
+
+def _digests(run: RunFolder, config: LaunchConfig) -> tuple[str, str]:
+    """Of the frozen code, and of the installed code."""
+    frozen_files = own_code.find(config, [run.code]) if isinstance(config, Config) else []
+    return code.frozen_digest(run, frozen_files), code.installed_digest(own_files(config))
 
 
 def _freeze_project(run: RunFolder, config: LaunchConfig, is_new: bool, update_code: bool) -> None:
     if is_new or not storage.exists(run.script):
         project.freeze(run, config)
-    elif project.has_changed(run, config):
-        if update_code:
-            project.freeze(run, config)
-            _note(run, "code_updated", f"Updated the run's copy of {config.resolved.script_project}.")
-        else:
-            print(_PROJECT_DIFFERS, file=sys.stderr)
+    elif update_code and (changed := project.changes(run, config)):
+        project.freeze(run, config)
+        _note(run, "code_updated", f"Updated the run's copy of {_listed(changed, config)}.")
+    else:
+        named_files.freeze(run, config, update=False)  # new arguments may name new files
+
+
+def _listed(paths: list[Path], config: LaunchConfig) -> str:
+    names = [os.path.relpath(path, config.resolved.script_folder) for path in paths[:_MOST_NAMES]]
+    return ", ".join(names) + (f" and {len(paths) - len(names)} more" if len(paths) > len(names) else "")
+
+
+def _adopt(run: RunFolder, checkpoint: Path) -> None:
+    """Makes the parent's checkpoint the first of a script's branch, which then resumes from it like any run."""
+    listing = replace(manifest.read(checkpoint), run=run.id, attempt=0)
+    target = run.checkpoints / shared.staging(run.checkpoints, listing.key).name
+    branch.pin(checkpoint, target)
+    files.replace(target / manifest.NAME, listing.text())
 
 
 def _note(run: RunFolder, kind: str, text: str, **details: object) -> None:

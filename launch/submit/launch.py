@@ -16,7 +16,7 @@ class Request:
     """What the command line asks for."""
 
     overrides: list[str]
-    after_dashes: list[str] | None = None  # for `run`, a script and its arguments. For `resume`, only the arguments.
+    after_dashes: list[str] | None = None  # a script and its arguments
     update_code: bool = False
     step: int | None = None
     url: str | None = None  # the run folder becomes the one that uploads there
@@ -71,6 +71,10 @@ class Launch:
 
     def check(self, trains: bool) -> None:
         """The last checks. `trains` is False for a dry run, and for a run that is finished."""
+
+    def is_reopened(self) -> bool:
+        """Whether the run was told to train on, and has had no job since. Its record may then still say "finished"."""
+        return False
 
     def last_step(self, state: JsonDict) -> int | None:
         """The step that a run must have saved to count as finished. None if it keeps its own checkpoints."""

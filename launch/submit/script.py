@@ -1,25 +1,30 @@
 """The launch and the config of a run of the user's own script: `keepstep run [KEY=VALUE ...] -- train.py ARGS`."""
 
+import os
 import random
 import re
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
-from keepstep.errors import UserError
-from keepstep.launch.config import LaunchConfig, Recovery, schema, secrets, urls
-from keepstep.launch.records import configs, project
-from keepstep.launch.setup import identity, ineffective
+from keepstep.errors import UserError, warn
+from keepstep.launch.config import LaunchConfig, Recovery, Rewind, schema, secrets, urls
+from keepstep.launch.records import claims, configs, parents, project
+from keepstep.launch.setup import from_url, identity, ineffective
 from keepstep.launch.setup.resolve import resolve
 from keepstep.launch.submit.launch import Launch, Request
+from keepstep.run import files
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
 from keepstep.trainer.config import Config
+from keepstep.trainer.preprocess import prepare
+from keepstep.trainer.setup import branch
 
 # The groups and keys that apply to a script.
 _KEYS = (
-    *("launcher", "checkpoint", "script", "wandb", "run.dir", "monitor.prometheus_file"),
+    *("launcher", "checkpoint", "script", "wandb", "run.dir", "run.init_from", "monitor.prometheus_file"),
     *("train.device", "train.deterministic"),
     *(f"recovery.{key}" for key in ("max_restarts", "hang_timeout", "node_timeout", "exclude_for", "on_event")),
     *("recovery.slow_factor", "recovery.slow_after", "recovery.spike"),
@@ -28,6 +33,10 @@ _KEYS = (
 # Off for a script unless they are set: the scale of its loss is unknown, and a skipped batch changes its result.
 _OPT_IN: dict[str, Any] = {"spike": 0.0, "max_skipped_batches": 0}
 _USAGE = "After --, give a script as you would to torchrun: train.py ARGS, or -m package.module ARGS."
+_RESTORED_STATE_WINS = (
+    "Note: `attach` restores what is saved, such as an optimizer's learning rate, whatever the arguments say. "
+    "To change such a value, the script must set it after `attach`."
+)
 
 
 class ScriptLaunch(Launch):
@@ -39,22 +48,63 @@ class ScriptLaunch(Launch):
     @classmethod
     def for_resume(cls, run: RunFolder, given: Config, request: Request) -> Self:
         config = _launcher_part(given, request.named)
+        if config.run.init_from != configs.read(run).run.init_from:
+            raise UserError("A run's origin, run.init_from, never changes. Start a new run.")
         if request.after_dashes is not None:
-            config = _with_renewed_secrets(config, request.after_dashes)
+            config = _with_resolved(config, script=_new_command(config, request.after_dashes))
         return cls(run, resolve(config), given, request)
 
     def begin(self) -> None:
         project.sources(self.config)  # refuses a project that is too large, before anything is written
+        if init_from := self.config.run.init_from:
+            self._branch(init_from)
+
+    def _branch(self, init_from: str) -> None:
+        """A script's branch counts on from its parent's step, as the schedulers and counters that it restores do."""
+        if urls.is_url(init_from):
+            url, init_from = init_from, str(from_url.parent_folder(init_from, prepare.cache_of(Config())))
+            from_url.fetch_parent(url, RunFolder(init_from))
+        checkpoint, listing = branch.find(init_from, for_script=True)
+        run, name = RunFolder(checkpoint.resolve().parent.parent), None
+        if run.exists() and run.id == listing.run:
+            name, self.config = (
+                str(run.path),
+                _with_resolved(self.config, script_seed=configs.read(run).resolved.script_seed),
+            )
+        else:
+            warn(f"{checkpoint} is not in its run's folder, so a script that sets no seed gets a new one.")
+        self.parent_checkpoint = checkpoint
+        self.parent = parents.Parent(str(checkpoint), name, listing.run, listing.attempt, listing.step)
+        self.config = _with_resolved(self.config, rewind=Rewind(0, listing.step, listing.samples))
+        self.notes += [f"Branching from {self.parent.name} at step {listing.step}.", _RESTORED_STATE_WINS]
 
     def inherit(self) -> None:
         train, frozen = self.config.train, configs.read(self.run)
         if train.deterministic is None:
             train = replace(train, deterministic=frozen.train.deterministic)
-        self.config = _with_resolved(replace(self.config, train=train), script_seed=frozen.resolved.script_seed)
+        kept = {"script_seed": frozen.resolved.script_seed, "reopened_after": frozen.resolved.reopened_after}
+        self.config = _with_resolved(replace(self.config, train=train), **kept)
 
     def proceed(self, frozen: LaunchConfig) -> None:
         if not is_same_command(frozen.resolved.script, self.config.resolved.script):
             raise UserError(f"{self.run.path} holds a run with other arguments of its script. Give another run.dir.")
+
+    def apply_changes(self) -> None:
+        """Reopens the run, in case it has finished, if the command gives new arguments, or the same with new code."""
+        if self.request.after_dashes is None:
+            return
+        frozen = configs.read(self.run)
+        saved_step = max(files.read_json(self.run.state).get("checkpoints", {}).values(), default=0)
+        if not is_same_command(frozen.resolved.script, self.config.resolved.script):
+            # Set here, since the old and the new may look alike once all that may be a secret is hidden.
+            old, new = (config.workload.result_settings()["script"] for config in (frozen, self.config))
+            self.changes, self.step = {"script": (old, new)}, self.step or saved_step
+            self.notes += [_RESTORED_STATE_WINS] if saved_step else []
+        if self.changes or (self.request.update_code and project.changes(self.run, self.config)):
+            self.config = _with_resolved(self.config, reopened_after=claims.latest_number(self.run))
+
+    def is_reopened(self) -> bool:
+        return claims.latest_number(self.run) <= self.config.resolved.reopened_after
 
     def ineffective_settings(self) -> list[str]:
         return ineffective.broken(ineffective.launcher_rules(self.config), self.config)
@@ -63,7 +113,14 @@ class ScriptLaunch(Launch):
         return state.get("checkpoints", {}).get("shared") or None
 
     def finished_text(self, state: JsonDict) -> str:
-        return f"{self.run.path} is finished. To run {self.config.workload_info.name()} again, give another run.dir."
+        extend = f"keepstep resume {self.run.for_shell()} [--update-code] -- {program_for_shell(self.config)} NEW_ARGS"
+        return f"{self.run.path} is finished. To start anew, give another run.dir. To train on: {extend}"
+
+
+def program_for_shell(config: LaunchConfig) -> str:
+    """The script or the module, as it is typed in the run's working folder."""
+    program = config.resolved.script_program
+    return shlex.join(program if program[0] == "-m" else [os.path.relpath(program[0], config.resolved.script_folder)])
 
 
 def split(args: list[str]) -> tuple[list[str], list[str] | None]:
@@ -99,14 +156,18 @@ def _with_resolved(config: LaunchConfig, **values: Any) -> LaunchConfig:
     return replace(config, resolved=replace(config.resolved, **values))
 
 
-def _with_renewed_secrets(config: LaunchConfig, arguments: Sequence[str]) -> LaunchConfig:
-    """Replaces the script's stored arguments with these. Raises UserError if they differ in more than secrets."""
-    frozen, program = config.resolved.script, config.resolved.script_program
-    command = [*program, *arguments]
-    if not is_same_command(frozen, command):
-        wanted = " ".join(secrets.in_command(frozen)[len(program) :])
-        raise UserError(f"A script's arguments cannot change, but for their secrets: -- {wanted}")
-    return replace(config, resolved=replace(config.resolved, script=command))
+def _new_command(config: LaunchConfig, words: list[str]) -> list[str]:
+    """The command after a resume's `--`. To renew only the secrets in its arguments, the script may be left out."""
+    resolved, program = config.resolved, config.resolved.script_program
+    if is_same_command(resolved.script, [*program, *words]):
+        return [*program, *words]
+    paths = [Path(folder, word).resolve() for word in words[:1] for folder in (Path.cwd(), resolved.script_folder)]
+    if words[: len(program)] == program or Path(program[0]) in paths:
+        return [*program, *words[len(program) :]]
+    raise UserError(
+        f"After --, give the run's script and all its arguments: -- {program_for_shell(config)} NEW_ARGS. "
+        "The script itself cannot change. To go on with another, start a new run with run.init_from."
+    )
 
 
 def is_same_command(old: Sequence[str], new: Sequence[str]) -> bool:

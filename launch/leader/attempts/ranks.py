@@ -6,7 +6,9 @@ recovery measures its progress in *periods* of running time, each `script.progre
 """
 
 import math
+import time
 
+from keepstep.errors import RunError
 from keepstep.launch import processes
 from keepstep.launch.config import Checkpoint
 from keepstep.launch.leader.state.context import Context
@@ -58,7 +60,7 @@ class Ranks:
         ranks = f"{self._count} {'ranks' if self._count > 1 else 'rank'}"
         text = f"Started {self._context.config.workload_info.name()} on {ranks}."
         self._record.event("script_started", text, attempt=self._context.attempt, ranks=self._count)
-        self._record.update(state="running")
+        self._record.update(state="running", script_began=self._record.state["script_began"] or time.time())
         self.begin_period()
 
     def note_attached(self, rank: int) -> None:
@@ -66,6 +68,7 @@ class Ranks:
         self._first_attached_at = min(self._first_attached_at, clock.now())
         if self.are_attached:
             self._period_began = self._first_attached_at = math.inf
+            self._record.update(script_began=None)
             if not self.has_steps:
                 self._record.update(best_step=0)
 
@@ -75,7 +78,9 @@ class Ranks:
             self.exited.add(rank)
 
     def note_exit(self, message: messages.WorkerDied | messages.WorkerError, is_stopping: bool) -> bool:
-        """Returns whether the exit was expected, and so is no failure."""
+        """Returns whether the exit was expected, and so is no failure. Raises RunError if the run must fail at once."""
+        if isinstance(message, messages.WorkerError) and message.is_fatal:
+            raise RunError(message.cause)
         has_succeeded = message.cause == processes.describe_exit(0)
         if self.are_attached:
             is_expected = message.rank in self._saved and (has_succeeded or not self._saved[message.rank])

@@ -31,7 +31,7 @@ def set_up(*args):
         ("run -- --nproc-per-node 2 train.py", "launcher.procs_per_node"),
         ("run --", "give a script"),
         ("run script.max_code_size=1K -- train.py", "exceed script.max_code_size=1K"),
-        ("plan -- train.py", "Only `keepstep run` and `keepstep drill` take a script"),
+        ("plan -- train.py", "Only `keepstep run`, `resume` and `drill` take a script"),
         ("drill optim.lr=1e-4 -- train.py", "optim.lr sets up the built-in trainer"),
         ("drill --shrink -- train.py", "--shrink is for the built-in trainer"),
     ],
