@@ -27,8 +27,7 @@ from keepstep.run.folder import RunFolder
 from keepstep.trainer.config import Config
 
 EXAMPLES = [
-    "runs/demo train.steps=400 launcher.nodes=2",
-    "runs/demo --step 160 train.steps=400",
+    "runs/demo --step 160 train.steps=400 launcher.nodes=2",
     "runs/mine -- train.py --steps 2000",
     "s3://bucket/demo run.dir=runs/demo",
 ]
