@@ -3,19 +3,21 @@
 import atexit
 import os
 import pkgutil
+import random
 import runpy
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import torch
 
 from keepstep import world
@@ -25,7 +27,7 @@ from keepstep.protocol import messages
 from keepstep.protocol.client import AgentClient, AlreadyReported
 from keepstep.run.folder import RunFolder
 from keepstep.utils import threads
-from keepstep.worker import attach
+from keepstep.worker import attach, opening, overwriting
 
 _ATEXIT_SECONDS = 5  # after an exception. The report must not wait for a handler that needs the other ranks.
 _SCHEDULERS_SIGTERM_SECONDS = 5
@@ -34,9 +36,13 @@ _SCHEDULERS_SIGTERM_SECONDS = 5
 @dataclass(frozen=True)
 class Script:
     command: Sequence[str]  # a file's absolute path, or -m and a module, and then the arguments
+    resume_args: Sequence[str]
+    may_overwrite: bool
     folder: Path  # the working folder
     project: Path  # the folder that was frozen
     copy: Path  # of the project, in the run folder
+    named_files: Mapping[Path, Path]  # for each config file that the arguments name, the place of its frozen copy
+    seed: int
     local_ranks: int
     max_restarts: int
     attach_settings: AttachSettings
@@ -59,15 +65,24 @@ def run(
         address = client.receive(messages.StoreAddress).address
     os.environ.update(_torchrun_variables(script, start, placement, address))
     _reset_process()
+    _seed(script.seed, placement.rank)
     _use_frozen_project(script)
     host = attach.host = attach.Host(folder, client, start, placement, address, script.attach_settings)
     signals = _Signals(host)
+    if script.named_files:
+        opening.watch(opening.FrozenFiles(script.named_files))
+    if start.script_began:
+        script = replace(script, command=[*script.command, *script.resume_args])
+        if not script.may_overwrite:
+            opening.watch(overwriting.Guard(client, start.script_began, lambda: bool(host.session)))
     try:
         os.chdir(script.folder)
         _run_as_main(script)
     except SystemExit as error:
         if error.code not in (None, 0):
-            _report(error, client)
+            # Hydra and argparse catch an exception, print it, and exit with a bare code.
+            cause = error.__context__ if isinstance(error.code, int) else None
+            _report(cause if isinstance(cause, Exception) else error, client)
     except BaseException as error:
         _report(error, client)
     signals.report()  # so that an exit after a signal is not taken for the end of the training
@@ -106,14 +121,18 @@ def _torchrun_variables(
 
 
 def _reset_process() -> None:
-    """Undoes what a fork inherits, and a new process would not. Python reseeds its own `random` at a fork."""
-    torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
+    """Undoes what a fork inherits, and a new process would not."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=True, line_buffering=True)  # type: ignore[union-attr]
+
+
+def _seed(seed: int, rank: int) -> None:
+    """Gives a script that sets no seed the same draws at each attempt. Ranks differ, as they do under torchrun."""
+    random.seed(f"{seed} {rank}")
+    np.random.seed(random.getrandbits(32))
+    torch.manual_seed(random.getrandbits(63))
 
 
 def _use_frozen_project(script: Script) -> None:
