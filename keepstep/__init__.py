@@ -20,6 +20,7 @@ __all__ = [
     "attach",
     "attach_trainer",
     "load_checkpoint",
+    "variables",
 ]
 
 # These names need torch, which is slow to import. Agents and commands do not need it, so they load on first use.
@@ -27,12 +28,14 @@ _LAZY = {
     "attach": "keepstep.worker.attach",
     "attach_trainer": "keepstep.integrations.transformers",
     "load_checkpoint": "keepstep.checkpoint.objects",
+    "variables": "keepstep.attached.variables",
     "AttachedSession": "keepstep.attached.session",
     "Session": "keepstep.session",
 }
 
 if TYPE_CHECKING:
     from keepstep.attached.session import AttachedSession
+    from keepstep.attached.variables import variables
     from keepstep.checkpoint.objects import load_checkpoint
     from keepstep.integrations.transformers import attach_trainer
     from keepstep.session import Session

@@ -6,7 +6,7 @@ makes all ranks stop at the same step.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,7 +96,7 @@ class Session:
         with self.stopwatch("checkpoint"):
             self.checkpoints.join()
 
-    def all_reduce(self, *scalars: Tensor | list[float]) -> list[float]:
+    def all_reduce(self, *scalars: Tensor | Sequence[float]) -> list[float]:
         """Sums a step's scalars over the ranks. Call it once, after the update.
 
         The votes on saving and stopping travel in the same collective, so a step needs only one host sync.

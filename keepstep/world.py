@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -35,7 +36,7 @@ class World:
     device: torch.device
     group: Any = None  # a separate gloo group, if a script owns the default group. None: use the default group.
 
-    def sum_over_ranks(self, *values: Tensor | list[float]) -> list[float]:
+    def sum_over_ranks(self, *values: Tensor | Sequence[float]) -> list[float]:
         """Sums numbers over the ranks, in one collective. On a GPU this is the step's one host sync."""
         device = torch.device("cpu") if self.group else self.device
         on_gpu = device.type == "cuda"

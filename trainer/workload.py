@@ -13,7 +13,9 @@ _SHARDED_BYTES = 16  # bytes per fully sharded parameter: the weight, its gradie
 
 
 class TrainerWorkload(Workload, WorkloadInfo):
-    traits = Traits(always_attaches=True, exit_when_done=False, run_in_lockstep=True, can_move_batches=True, saves_whole_state=True)
+    traits = Traits(
+        always_attaches=True, exit_when_done=False, run_in_lockstep=True, can_move_batches=True, saves_whole_state=True
+    )
     worker_module = "keepstep.trainer.worker"
     memory_advice = (
         "Resume with a smaller train.micro_batch, train.recompute=full, parallel=fsdp, more nodes or more launcher.mem."

@@ -97,6 +97,15 @@ def to_text(value: Any) -> str:
     return json.dumps(value, default=np.ndarray.tolist)
 
 
+def text_of(value: Any) -> str | None:
+    """The state of a generator as JSON. None for any other value."""
+    return to_text(_state_of(value)[1]) if type(value) in _KINDS else None
+
+
+def set_from_text(generator: Any, text: str) -> None:
+    _set_state_of(generator, json.loads(text))
+
+
 def has_same_seed(one: tuple[str, Any], other: tuple[str, Any]) -> bool:
     """False if these are states of torch generators that were seeded differently. Other kinds do not keep a seed."""
     seed_digits = 16

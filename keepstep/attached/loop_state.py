@@ -1,19 +1,34 @@
 """The state that a session saves beside the user's objects: the random generators and the position in the data."""
 
+import json
 from typing import Any
 
 from keepstep.attached import generators
-from keepstep.attached.batches import Batches
+from keepstep.attached.data.batches import Batches
+from keepstep.attached.evidence import Evidence
+from keepstep.attached.generators import Generators, States
 
 
 class LoopState:
+    """A script may draw an epoch's order before it calls `batches`, as in `batches(torch.randperm(n).split(8))`.
+
+    So a restart in the middle of a pass first gives it the generators that it had before that draw, and `batches` then
+    sets those of the saved step.
+    """
+
     def __init__(self, batches: Batches) -> None:
-        self._batches = batches
+        self._batches, self.evidence = batches, Evidence()
         self._restored: dict[str, Any] | None = None
+        self._before_batches: States = {}  # the generators when the script last left keepstep's code, outside a pass
         self.framework: Any = None  # the state of a loop that is not the script's own, such as transformers' Trainer
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"generators": generators.get_state(cuda=True), "batches": self._batches.state_dict()}
+        state = {
+            "generators": generators.get_state(),
+            "before_batches": generators.to_text(self._before_batches if self._batches.is_reading else {}),
+            "batches": self._batches.state_dict(),
+            "evidence": self.evidence.state_dict(),
+        }
         if self.framework:
             state["framework"] = self.framework.state_dict()
         return state
@@ -23,10 +38,16 @@ class LoopState:
             raise ValueError("a run cannot change between attach and attach_trainer")
         if self.framework:
             self.framework.load_state_dict(state["framework"])
-        self._batches.load_state_dict(self._batches.state_dict() | state["batches"])
-        self._restored = state.get("generators")
-        if self._restored:
-            generators.set_state(self._restored)
+        self._batches.load_state_dict(state["batches"])
+        self.evidence.load_state_dict(state.get("evidence", self.evidence.state_dict()))
+        self._restored = state.get("generators") or generators.get_state()
+        generators.set_state(self._restored)
+        Generators().set(json.loads(state.get("before_batches", "{}")))
+
+    def note_generators(self) -> None:
+        """Call it whenever the script goes on with its own code."""
+        if not self._batches.is_reading:
+            self._before_batches = generators.global_states()
 
     def restore_generators_again(self) -> None:
         """Resets the random generators to their restored state, just before the loop starts.

@@ -10,7 +10,7 @@ from keepstep.errors import UserError
 
 # keepstep itself writes these into a row of metrics, or reads a meaning into them.
 RESERVED = (
-    *("step", "attempt", "time", "seconds", "kind", "late", "follows_step", "memory_gib", "free_gib"),
+    *("step", "attempt", "time", "seconds", "kind", "late", "fingerprint", "follows_step", "memory_gib", "free_gib"),
     *("compute_s", "communication_s", "data_s", "checkpoint_s", "evaluation_s"),
 )
 _SPIKE_HISTORY = range(10, 51)  # a spike is measured against the last 10 to 50 steps

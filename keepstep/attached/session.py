@@ -1,36 +1,22 @@
 """The session of a user's own training loop."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
-from keepstep.attached import advice, ddp
-from keepstep.attached.batches import Batches
+from keepstep.attached.data.batches import Batches
+from keepstep.attached.guard import AttachSettings, Guard
 from keepstep.attached.loop_state import LoopState
-from keepstep.attached.metrics import Spikes, number
-from keepstep.attached.pace import Pace
-from keepstep.attached.state import ObjectState
-from keepstep.checkpoint.manager import SaveSettings
+from keepstep.attached.metrics import number
+from keepstep.attached.variables import Variables
 from keepstep.checkpoint.objects import INTERNAL
-from keepstep.checkpoint.progress import Progress
-from keepstep.errors import CorruptCheckpointError, UserError
-from keepstep.protocol import messages
-from keepstep.session import Session, WorkerContext
-from keepstep.utils.stopwatch import Stopwatch
+from keepstep.errors import UserError
+from keepstep.proof import Verdict
+from keepstep.session import WorkerContext
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class AttachSettings:
-    save: SaveSettings
-    spike_rise: float  # recovery.spike
-    overlap_copy: bool  # script.overlap_copy
-    reopened_after: int = 0  # training goes on from a final checkpoint of this attempt or an earlier one
 
 
 class AttachedSession:
@@ -43,16 +29,19 @@ class AttachedSession:
         for name, obj in objects.items():
             if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
                 raise UserError(
-                    f"attach({name}=...) got a {type(obj).__name__}, which lacks state_dict or load_state_dict."
+                    f"attach({name}=...) got a {type(obj).__name__}, which lacks state_dict or load_state_dict. "
+                    "For plain variables there is keepstep.variables."
                 )
         if INTERNAL in objects:
             raise UserError(f"The name {INTERNAL} is taken. Attach that object under another.")
         self._objects = objects
-        self._batches = Batches(self._warn)
+        self._batches = Batches(self._warn, self._diverge)
         self._loop_state = LoopState(self._batches)
-        self._session: Session | None = None
+        self._guard: Guard | None = None
         self._step = 0
-        self._knows_place = False  # the script has read `step` or `epoch`, or passed `epochs`, so its loop can resume
+        # The script has read `step` or `epoch`, passed `epochs` or attached variables, so its loop can resume.
+        self._knows_place = any(isinstance(obj, Variables) for obj in objects.values())
+        self._has_warned_of_place = False
         self._passes_asked = 0
         self._phase = "compile"  # for the hang watchdog
         self._was_finished = False  # the restored checkpoint was saved by `finish`
@@ -73,32 +62,12 @@ class AttachedSession:
 
     def connect(self, worker: WorkerContext, settings: AttachSettings) -> None:
         """Restores the objects if the run has a checkpoint."""
-        device, start = worker.world.device, worker.start
-        optimizers = [obj for obj in self._objects.values() if isinstance(obj, torch.optim.Optimizer)]
-        optimizers = [getattr(obj, "optimizer", obj) for obj in optimizers]  # Accelerate's wrapper has no hooks
-        self._overlaps_copy = settings.overlap_copy and device.type == "cuda" and bool(optimizers)
-        self._state = state = ObjectState({**self._objects, INTERNAL: self._loop_state}, worker, self._overlaps_copy)
-        state.check()
-        are_buckets_fixed = ddp.fix_buckets()
-        self._session = session = Session(worker, state, settings.save, Stopwatch(torch.device("cpu")), state.refresh)
-        try:
-            session.restore(lambda _: Progress(), state.load)
-        except CorruptCheckpointError as error:
-            worker.client.report_and_wait(messages.CheckpointCorrupt(str(error)))
-        if self._overlaps_copy:
-            for optimizer in optimizers:
-                optimizer.register_step_pre_hook(lambda *_: session.wait_for_snapshot())
-        elif settings.overlap_copy:
-            self._warn("script.overlap_copy has no effect: it needs a GPU, and an attached torch.optim optimizer.")
-        if not are_buckets_fixed and worker.world.size > 2:
-            self._warn("With a static graph or sparse gradients, DDP may round differently after a restart.")
-        self._step = session.step
-        if state.final_attempt is not None:
-            self._was_finished = state.final_attempt > settings.reopened_after
-            self._reopened_at = None if self._was_finished else session.step
-        self._spikes = Spikes(settings.spike_rise if worker.world.rank == 0 else 0, start.losses, start.accepted)
-        self._pace = Pace(optimizers, device, worker.client)
-        session.stopwatch.lap()
+        self._guard = guard = Guard(worker, settings, self._objects, self._batches, self._loop_state)
+        self._step = guard.session.step
+        if guard.state.final_attempt is not None:
+            self._was_finished = guard.state.final_attempt > settings.reopened_after
+            self._reopened_at = None if self._was_finished else self._step
+        self._loop_state.note_generators()
 
     def batches(self, loader: Iterable[T], epochs: int | None = None) -> Iterator[T]:
         """Yields the loader's batches, starting after those of the last saved step, until `epochs` epochs are done.
@@ -113,7 +82,7 @@ class AttachedSession:
         self._passes_asked += 1
         if self._passes_asked > 1 or self._batches.epoch > 0:
             self._require_place("for epoch in range(session.epoch, N)")
-        return self._batches.passes(loader, self._batches.epoch + 1 if epochs is None else epochs)
+        return self._passes(loader, self._batches.epoch + 1 if epochs is None else epochs)
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
@@ -124,14 +93,16 @@ class AttachedSession:
         outer = self._phase
         self._mark(f"'{name}'")
         try:
-            with self._pace.paused() if self._session else nullcontext():
+            with self._guard.pace.paused() if self._guard else nullcontext():
                 yield
         finally:
             self._mark("step" if self._phase == "step" else outer)  # a step may have ended inside
+            self._loop_state.note_generators()
 
     def end_step(self, **metrics: Any) -> None:
         """Ends a step, on all ranks, and records rank 0's metrics. May take a snapshot, or raise SystemExit to stop."""
-        if self.is_finished or self._was_finished:
+        guard = self._guard
+        if (self.is_finished or self._was_finished) and not (guard and guard.has_stopped):
             raise UserError(f"end_step was called, but finish has ended this run's training at step {self._step}.")
         row = {name: number(name, value) for name, value in metrics.items()}
         if not self._passes_asked:
@@ -139,63 +110,54 @@ class AttachedSession:
         self._step += 1
         self._phase = "step"
         self._loop_state.forget_restored_generators()
-        if session := self._session:
-            self._pace.end_step(self._step)
-            if self._step == 1 and session.world.rank == 0:
-                for text in advice.warnings(self._objects, self._batches.loader):
-                    self._warn(text)
-            self._agree(session, row.get("loss"), is_finishing=False)
-            row = {name: value if value is None or math.isfinite(value) else None for name, value in row.items()}
-            session.report_step(row | {"seconds": sum(session.stopwatch.lap().values())})
-            if session.stopping:
-                session.finish(final=False)
-                self.is_finished = True
+        if guard:
+            may_know_place = self._knows_place or self._passes_asked > 0 or self._has_custom_object()
+            goes_on = guard.end_step(self._step, row, may_know_place)
+            self.is_finished = guard.has_stopped
+            if not goes_on:
                 raise SystemExit(0)
-            if session.world.device.type == "cuda" and not self._overlaps_copy:
-                session.wait_for_snapshot()
-                torch.cuda.current_stream().synchronize()
-            self._pace.begin_step()
+            self._loop_state.note_generators()
 
     def finish(self) -> None:
         """Call it on all ranks after the last step. Returns once the state is in shared storage."""
-        if self._session and not self.is_finished:
+        if self._guard and self._guard.has_stopped:
+            raise SystemExit(0)
+        if self._guard and not self.is_finished:
             # The final checkpoint already includes what the script does before `finish`. The restarted script has now
             # done it a second time, so load the checkpoint again.
             if self._was_finished or self._reopened_at == self._step:
-                self._state.load()
-            self._agree(self._session, None, is_finishing=True)
-            self._session.checkpoints.drain()  # `end_step` may be saving this same step
-            self._session.finish(final=True)
+                self._guard.state.load()
+            self._guard.finish()
             self._mark("exit")
         self.is_finished = True
 
-    def _agree(self, session: Session, loss: float | None, is_finishing: bool) -> None:
-        """Runs the step's one all-reduce, and reports a loss that is not finite or has spiked.
+    def _passes(self, loader: Iterable[T], epochs: int) -> Iterator[T]:
+        yield from self._batches.passes(loader, epochs)
+        self._loop_state.note_generators()
 
-        `finish` takes part too, which detects ranks that have called `end_step` a different number of times.
-        """
-        is_bad = loss is not None and not math.isfinite(loss)
-        bad, spike, finishing = session.all_reduce([is_bad], [self._spikes.check(self._step, loss)], [is_finishing])
-        if 0 < finishing < session.world.size:
-            raise UserError(
-                f"After step {session.step}, {finishing:.0f} of {session.world.size} ranks called finish, "
-                "and the others end_step. All ranks must call end_step equally often."
-            )
-        if bad or spike:  # a script has no sample numbers, so the step number identifies the batch
-            anomaly = messages.AnomalyFound(self._step, sample=self._step, spike=not bad, trials=[[]])
-            session.worker.client.report_and_wait(anomaly)
+    def _has_custom_object(self) -> bool:
+        """Whether an attached object is not one of torch's, and so may keep the loop's count."""
+        usual = torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.GradScaler
+        return not all(isinstance(obj, usual) for obj in self._objects.values())
 
     def _require_place(self, remedy: str) -> None:
         """Warns if the loop seems not to resume. It is no error, since an attached object may keep the count."""
-        if not self._knows_place:
-            self._warn(f"The loop seems to start anew after a restart, and so to train too long. Use `{remedy}`.")
-        self._knows_place = True
+        if not (self._knows_place or self._has_warned_of_place):
+            self._has_warned_of_place = True
+            self._warn(
+                f"The loop seems to start anew after a restart, and so to train too long. Use `{remedy}`, or attach "
+                "its counter with keepstep.variables."
+            )
+
+    def _diverge(self, reason: str) -> None:
+        assert self._guard
+        self._guard.session.report_verdict(Verdict("diverged", f"{reason}."))
 
     def _mark(self, phase: str) -> None:
         self._phase = phase
-        if self._session:
-            self._session.worker.client.mark(phase)
+        if self._guard:
+            self._guard.session.worker.client.mark(phase)
 
     def _warn(self, text: str) -> None:
-        if self._session and self._session.world.rank == 0:
-            self._session.worker.client.event("warning", text)
+        if self._guard:
+            self._guard.warn(text)

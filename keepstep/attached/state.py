@@ -4,9 +4,7 @@ A DTensor is saved as its shards. A plain tensor is *replicated* if its hash is 
 saves it. Otherwise each rank saves its own. The hashes are compared at every snapshot.
 """
 
-import itertools
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,6 +14,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
+from keepstep.attached import built, optimizers
 from keepstep.checkpoint import load, objects, restore, tree
 from keepstep.checkpoint.boxes import Box
 from keepstep.checkpoint.progress import Progress
@@ -36,7 +35,10 @@ class ObjectState:
     def __init__(self, attached: Mapping[str, Any], worker: WorkerContext, clones_buffers: bool = False) -> None:
         """Set `clones_buffers` if a snapshot overlaps the next forward pass, which may write to module buffers."""
         self._clones_buffers = clones_buffers
-        self._objects, self._worker, self._world = attached, worker, worker.world
+        self._objects: dict[str, Any] = {}
+        self._worker, self._world = worker, worker.world
+        self.optional: dict[str, Any] = {}  # objects that `load` adds if the checkpoint holds them
+        self._positions: dict[str, dict[int, int]] = {}  # by optimizer: where each saved parameter is now
         self._replicated: dict[str, int] = {}  # by the name of a replicated tensor: the rank that saves it
         # Tensors that have ever differed between ranks. Each rank keeps saving its own copy, even if they are equal
         # again.
@@ -46,15 +48,27 @@ class ObjectState:
         self._nan: set[str] = set()  # those of `_infinite` that hold a NaN
         self.final_attempt: int | None = None  # the attempt that saved the loaded checkpoint, if `finish` saved it
         self._layout: object = None
+        self._parameter_names: dict[str, list[str | None]] = {}
         self._index = torch.empty(0, dtype=torch.uint8)
         self._shards: list[TensorShard] = []
+        self._built = json.dumps(built.settings_of(attached))
+        for name, obj in attached.items():
+            self.add(name, obj)
 
-    def check(self) -> None:
-        """Raises UserError for state that a checkpoint cannot hold."""
-        tensors = self._collect()[1]
-        self._at_attach = set(tensors)
-        self._infinite = {name for name, tensor in tensors.items() if not is_finite(_local(tensor))}
-        self._nan = {name for name in self._infinite if has_nan(_local(tensors[name]))}
+    @property
+    def objects(self) -> dict[str, Any]:
+        """The script's objects."""
+        return {name: obj for name, obj in self._objects.items() if name != objects.INTERNAL}
+
+    def add(self, name: str, obj: Any) -> None:
+        """Saves the object from now on. Raises UserError for state that a checkpoint cannot hold."""
+        self._objects[name] = obj
+        tensors: dict[str, Tensor] = {}
+        tree.encode(obj.state_dict(), (name,), tensors)
+        infinite = {key for key, tensor in tensors.items() if not is_finite(local_part(tensor))}
+        self._at_attach |= tensors.keys()
+        self._infinite |= infinite
+        self._nan |= {key for key in infinite if has_nan(local_part(tensors[key]))}
         self._check_sharded(tensors)
 
     def state(self) -> list[TensorShard]:
@@ -73,7 +87,10 @@ class ObjectState:
         root, tensors = self._collect()
         tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
         layout = [(name, tensor.dtype, tensor.shape, _is_sharded(tensor)) for name, tensor in tensors.items()]
-        is_outdated = layout != self._layout or len(self._index_text(root, tensors)) > len(self._index)
+        if layout != self._layout:
+            self._parameter_names = optimizers.parameter_names(self._objects)
+        text = self._index_text(root, tensors)
+        is_outdated = layout != self._layout or len(text) > len(self._index)
         digest = 0 if is_outdated else self._digest_of_replicated(tensors)
         *digests, outdated = self._world.sum_over_ranks(self._one_hot(digest), [is_outdated])
         has_changed = bool(outdated) or len(set(digests)) > 1
@@ -81,8 +98,8 @@ class ObjectState:
             self._check_sharded(tensors)
             self._find_replicated(tensors)
             self._layout = layout
-        text = self._index_text(root, tensors)
-        if has_changed:  # leave the index room to grow, since a change of size reallocates the snapshots
+            text = self._index_text(root, tensors)
+            # Leave the index room to grow, since a change of size reallocates the snapshots.
             self._index = torch.empty(max(_LEAST_INDEX_BYTES, 2 << len(text).bit_length()), dtype=torch.uint8)
         self._index.copy_(torch.frombuffer(bytearray(text.ljust(len(self._index))), dtype=torch.uint8))
         self._shards = self._own_shards(self._with_cloned_buffers(tensors) if self._clones_buffers else tensors)
@@ -95,12 +112,11 @@ class ObjectState:
     def digests(self) -> dict[str, str]:
         """A hash of this rank's part of each of the script's objects."""
         result = {}
-        for name, obj in self._objects.items():
-            if name != objects.INTERNAL:
-                tensors: dict[str, Tensor] = {}
-                plain = tree.encode(obj.state_dict(), (name,), tensors)
-                parts = [plain, *map(local_digest, tensors.values())]
-                result[name] = xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
+        for name, obj in self.objects.items():
+            tensors: dict[str, Tensor] = {}
+            plain = tree.encode(obj.state_dict(), (name,), tensors)
+            parts = [plain, *map(local_digest, tensors.values())]
+            result[name] = xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
         return result
 
     @collector_paused()
@@ -110,7 +126,8 @@ class ObjectState:
         manifest, readers = restore.open_files(None, client, secret, own_file=True)
         index = objects.read_index(readers[0])
         nodes = tree.tensor_nodes(index["tree"])
-        self._check_names([name for name, _ in index["tree"]["items"]])
+        self._match_names([name for name, _ in index["tree"]["items"]])
+        self._positions = optimizers.positions(index.get("parameters", {}), optimizers.parameter_names(self._objects))
         templates = self._collect()[1]
         tensors = {node["name"]: self._target(node, templates) for node in nodes}
         filled = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
@@ -131,9 +148,11 @@ class ObjectState:
             _copy_to_replicas(tensor)
 
         self._ever_own, self.final_attempt = index["own"], manifest.attempt if manifest.final else None
+        moved = set(self._positions)
         self._give_back(
             tree.decode(index["tree"], lambda node: tensors[node["name"]]), is_new_rank=rank >= manifest.ranks
         )
+        self._apply_new_settings(json.loads(index.get("built", "{}")), moved)
         if manifest.ranks != self._world.size and rank == 0:
             client.event("warning", _what_is_lost(manifest.ranks, self._world.size, index["own"]))
         return Progress(manifest.step, manifest.samples, manifest.updates)
@@ -150,7 +169,9 @@ class ObjectState:
 
     def _index_text(self, root: JsonDict, tensors: Mapping[str, Tensor]) -> bytes:
         own = [name for name, tensor in tensors.items() if name not in self._replicated and not _is_sharded(tensor)]
-        return json.dumps({"rank": self._world.rank, "own": own, "tree": root}).encode()
+        return json.dumps(
+            {"rank": self._world.rank, "own": own, "tree": root, "parameters": self._parameter_names, "built": self._built}
+        ).encode()
 
     def _one_hot(self, value: int) -> list[float]:
         return [value if rank == self._world.rank else 0 for rank in range(self._world.size)]
@@ -183,10 +204,24 @@ class ObjectState:
         # Widest dtype first, so that each shard is aligned in the file.
         return sorted(shards, key=lambda shard: -shard.tensor.dtype.itemsize)
 
-    def _check_names(self, saved: list[str]) -> None:
-        if set(saved) != set(self._objects):
+    def _apply_new_settings(self, then: Mapping[str, built.Settings], moved: set[str]) -> None:
+        """`moved` names the optimizers whose parameters have moved, so that their groups cannot be compared."""
+        for name, now in json.loads(self._built).items():
+            if name in then and name not in moved:
+                keys = sorted(set(built.apply_changes(self._objects[name], then[name], now)))
+                if keys and self._world.rank == 0:
+                    text = f"The script has built {name} with another {', '.join(keys)}, which applies from here on."
+                    self._worker.client.event("setting_changed", text, object=name, keys=keys)
+
+    def _match_names(self, saved: list[str]) -> None:
+        for name in saved:
+            if name in self.optional and name not in self._objects:
+                self.add(name, self.optional[name])
+        if set(saved) - set(self._objects):
             then, now = (sorted(set(names) - {objects.INTERNAL}) for names in (saved, self._objects))
             raise UserError(f"The checkpoint holds {then}, but the script attaches {now}. Attach the same names.")
+        if new := sorted(set(self._objects) - set(saved)):
+            self._worker.client.event("warning", f"The checkpoint lacks {', '.join(new)}, which begins anew here.")
 
     def _check_sharded(self, tensors: Mapping[str, Any]) -> None:
         """Raises UserError for a DTensor that could be saved, but could not be loaded again."""
@@ -203,16 +238,9 @@ class ObjectState:
 
     def _parameter_like(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
         """The parameter that the optimizer's state tensor `name` belongs to. None unless both have the same shape."""
-        owner, found = self._objects[name.partition("/")[0]], re.match(r"\w+/state/(\d+)/", name)
-        if not (isinstance(owner, torch.optim.Optimizer) and found):
-            return None
-        number = int(found[1])
-        for group in owner.param_groups:
-            if number < len(group["params"]):
-                parameter: Tensor = group["params"][number]
-                return parameter if parameter.shape == shape else None
-            number -= len(group["params"])
-        return None
+        owner, _, key = name.partition("/")
+        parameter = optimizers.parameter_of(self._objects[owner], key, self._positions.get(owner))
+        return parameter if parameter is not None and parameter.shape == shape else None
 
     def _target(self, node: JsonDict, templates: Mapping[str, Tensor]) -> Tensor:
         """The tensor to load into. It is laid out like the object's own, or like the parameter that it belongs to."""
@@ -232,43 +260,16 @@ class ObjectState:
 
     def _give_back(self, states: Mapping[str, Any], is_new_rank: bool) -> None:
         if is_new_rank:  # a rank that the checkpoint lacks must not draw the same numbers as the rank it copies
-            del states[objects.INTERNAL]["generators"], states[objects.INTERNAL]["batches"]["seeds"]
+            del states[objects.INTERNAL]["generators"]
+        positions, self._positions = self._positions, {}
         for name, obj in self._objects.items():
-            if getattr(type(obj), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict:
-                _number_by_ranges(states[name].get("param_groups", []))
             try:
-                obj.load_state_dict(states[name])
+                if name in states and isinstance(obj, torch.optim.Optimizer):
+                    optimizers.load(obj, states[name], positions.get(name))
+                elif name in states:
+                    obj.load_state_dict(states[name])
             except (RuntimeError, ValueError, KeyError) as error:
                 raise UserError(f"{name} does not take its saved state: {' '.join(str(error).split())}") from error
-            if isinstance(obj, torch.optim.Optimizer):
-                _undo_casts(obj, states[name].get("state", {}))
-
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return list(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
-
-
-def _number_by_ranges(groups: list[dict[str, Any]]) -> None:
-    """Replaces each group's list of consecutive parameter ids with a `range`.
-
-    torch searches a group's `params` once for each tensor of the state. With a list, that takes quadratic time.
-    """
-    for group in groups:
-        numbers = group["params"]
-        if numbers and numbers == list(consecutive := range(numbers[0], numbers[-1] + 1)):
-            group["params"] = consecutive
-
-
-def _undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[int, Any]) -> None:
-    """Restores the saved dtypes of the optimizer's state.
-
-    `load_state_dict` casts the state to its parameter's dtype, which would round the fp32 moments of bf16 weights.
-    """
-    for number, parameter in enumerate(_parameters_of(optimizer)):
-        for key, value in saved.get(number, {}).items():
-            loaded = optimizer.state[parameter].get(key)
-            if isinstance(loaded, Tensor) and isinstance(value, Tensor) and loaded.dtype != value.dtype:
-                optimizer.state[parameter][key] = value.to(loaded.device)
 
 
 def _is_sharded(tensor: Tensor) -> bool:
@@ -315,11 +316,11 @@ def _share_out(tensors: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
 
 def local_digest(tensor: Any) -> str:
     """A hash of a tensor, or of this rank's part of a DTensor."""
-    local = _local(tensor)
+    local = local_part(tensor)
     return _digest(local.detach()) if local.numel() else ""
 
 
-def _local(tensor: Any) -> Any:
+def local_part(tensor: Any) -> Any:
     return tensor.to_local() if _is_sharded(tensor) else tensor
 
 
@@ -342,5 +343,5 @@ def _what_is_lost(saved_ranks: int, ranks: int, own: set[str]) -> str:
     listed = "".join(f", {name}" for name in names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
     return (
         f"The checkpoint has {saved_ranks} ranks, and this attempt {ranks}. What each rank has of its own cannot be "
-        f"divided anew: its random generators, its place in the data{listed}. So the result differs from here on."
+        f"divided anew: its random generators{listed}. So the result differs from here on."
     )

@@ -37,7 +37,9 @@ class AdapterWeights:
         self._model = model
         base = {name: weight for name, weight in self._parameters().items() if not self._is_adapter(name)}
         self._frozen = {name: weight for name, weight in base.items() if not weight.requires_grad}
-        self.digests = {name: local_digest(weight.data) for name, weight in self._frozen.items()}
+        # PEFT trains a copy of each of `modules_to_save`. The original is unused, and may have been drawn at random.
+        used = {name: weight for name, weight in self._frozen.items() if ".original_module." not in name}
+        self.digests = {name: local_digest(weight.data) for name, weight in used.items()}
 
     def state_dict(self) -> dict[str, Any]:
         # A callback may have unfrozen some weights.
@@ -51,7 +53,7 @@ class AdapterWeights:
         self._model.load_state_dict(state, strict=False)
 
     def check_base(self, saved_digests: dict[str, str]) -> None:
-        for name in self._frozen:
+        for name in self._frozen.keys() & self.digests.keys():
             if saved_digests.get(name) != self.digests[name]:
                 raise UserError(
                     f"The frozen weight {name} is not the one that the adapter was trained on. Load the same "

@@ -6,7 +6,7 @@ a few of the Trainer's methods are wrapped, on that one instance.
 
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -99,7 +99,7 @@ class _TrainerSession(AttachedSession):
         if self._host.start.resuming:
             resume_from_checkpoint = None
         output = train(resume_from_checkpoint, *args, **kwargs)
-        if not self._session:
+        if not self._guard:
             raise UserError(_OWN_LOOP)
         # The Trainer has added this loss to its total by now, and a later restart must not add it again.
         self._trainer._tr_loss.zero_()
@@ -137,14 +137,15 @@ class _TrainerSession(AttachedSession):
             place = {"epochs_trained": epoch, "steps_trained_in_current_epoch": batches.taken}
             kwargs |= {"resume_from_checkpoint": "keepstep", **place}
         elif not self._has_begun_epoch:  # the script may begin from one of the Trainer's own checkpoints
-            batches.epoch, batches.taken = epoch, kwargs["steps_trained_in_current_epoch"]
+            batches.move_to(epoch, kwargs["steps_trained_in_current_epoch"])
         if not self._has_begun_epoch:
             self._has_begun_epoch, self._reported_logs = True, len(trainer.state.log_history)
         trainer.control = self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
         if is_resumed and batches.taken and self._has_epoch_callback():
-            self._state.load()  # undoes the `on_epoch_begin` callbacks, whose effects the saved state already has
+            assert self._guard
+            self._guard.state.load()  # undoes the `on_epoch_begin` callbacks, whose effects the saved state already has
             self._fit_place_to_ranks(kwargs["num_update_steps_per_epoch"])
-        run_epoch(epoch=epoch, train_dataloader=self._rest_of_epoch(train_dataloader), **kwargs)
+        run_epoch(epoch=epoch, train_dataloader=batches.rest_of_epoch(train_dataloader), **kwargs)
         batches.end_epoch()
         self._end_computed_step()
 
@@ -158,22 +159,16 @@ class _TrainerSession(AttachedSession):
         if is_extended:
             trainer.control.should_training_stop = trainer.state.global_step >= trainer.state.max_steps
         if is_extended or self._loop_state.framework.saved_ranks != trainer.args.world_size:
-            self._batches.epoch, steps = divmod(trainer.state.global_step, steps_per_epoch)
-            self._batches.taken = steps * trainer.args.gradient_accumulation_steps
+            epoch, steps = divmod(trainer.state.global_step, steps_per_epoch)
+            self._batches.move_to(epoch, steps * trainer.args.gradient_accumulation_steps)
 
     def _has_epoch_callback(self) -> bool:
         """Whether any rank has a callback that overrides `on_epoch_begin`. All ranks must call it."""
         from transformers import TrainerCallback
 
-        assert self._session
+        assert self._guard
         methods = {type(callback).on_epoch_begin for callback in self._trainer.callback_handler.callbacks}
-        return any(self._session.world.sum_over_ranks([bool(methods - {TrainerCallback.on_epoch_begin})]))
-
-    def _rest_of_epoch(self, loader: Any) -> Iterator[Any]:
-        if not self._batches.taken and getattr(loader, "generator", None) is None:
-            # A DataLoader would draw a seed here. Making the same draw keeps dropout the same as without keepstep.
-            torch.empty((), dtype=torch.int64).random_()
-        yield from self._batches.rest_of_epoch(loader)
+        return any(self._guard.session.world.sum_over_ranks([bool(methods - {TrainerCallback.on_epoch_begin})]))
 
     def _get_batch_samples(self, get_batch_samples: Method, *args: Any, **kwargs: Any) -> Any:
         self._end_computed_step()
@@ -198,16 +193,18 @@ class _TrainerSession(AttachedSession):
     def _measure_step(self, grad_norm: Any) -> dict[str, float | None]:
         """Returns the mean loss over all ranks, and the gradient norm.
 
-        A gradient that is not finite makes the loss NaN, so that the step is replayed.
+        A gradient that is not finite makes the loss NaN, so that the step is replayed. A loss that is not finite does
+        no harm if the gradient is: a batch with no trained token has the loss 0/0.
         """
-        assert self._session
-        world = self._session.world
+        assert self._guard
+        world = self._guard.session.world
         own_loss, self._losses = float(sum(self._losses)), []
         norm = None if grad_norm is None else float(grad_norm)
-        with self._pace.paused():
-            (total,) = world.sum_over_ranks([own_loss if math.isfinite(norm or 0) else math.nan])
+        with self._guard.pace.paused():
+            total, norms = world.sum_over_ranks([own_loss if math.isfinite(norm or 0) else math.nan, norm or 0])
+        is_harmless = not math.isfinite(total) and norm is not None and math.isfinite(norms)
         is_overflow = self._trainer.accelerator.optimizer_step_was_skipped  # routine with fp16 loss scaling
-        return {"loss": None if is_overflow else total / world.size, "grad_norm": norm}
+        return {"loss": None if is_overflow or is_harmless else total / world.size, "grad_norm": norm}
 
     def _in_section(self, name: str, method: Method, *args: Any, **kwargs: Any) -> Any:
         with self.section(name):

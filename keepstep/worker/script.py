@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from keepstep import world
-from keepstep.attached.session import AttachSettings
+from keepstep.attached.guard import AttachSettings
 from keepstep.errors import UserError
 from keepstep.protocol import messages
 from keepstep.protocol.client import AgentClient, AlreadyReported

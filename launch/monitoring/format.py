@@ -38,6 +38,7 @@ def summary(status: JsonDict) -> str:
         and f"{status['memory_gib']:.1f} GiB on rank 0; the fullest has {status['free_gib']:.1f} GiB free",
         "goodput": (status["step"] or status["seconds"]["useful"]) and _goodput(status),
         "restarts": str(status["restarts"]),
+        "last resume": status.get("last_resume") and _last_resume(status),
         "saved": ", ".join(f"step {step:,} ({tier})" for tier, step in status["checkpoints"].items()),
         "nodes": status["workers"] and _nodes(status),
         "excluded": status["excluded_nodes"]
@@ -66,6 +67,11 @@ def _next_step(status: JsonDict) -> str | None:
 def _last_output(status: JsonDict) -> str:
     seconds = status["seconds_since_output"]
     return "none yet" if seconds is None else f"last printed {goodput.show_time(seconds)} ago"
+
+
+def _last_resume(status: JsonDict) -> str:
+    is_in_cause = status["last_resume_reason"] in (status["cause"] or "")
+    return f"{status['last_resume']}" + ("" if is_in_cause else f": {status['last_resume_reason']}")
 
 
 def _waiting(since: float) -> str:
@@ -145,7 +151,9 @@ def _nodes(status: JsonDict) -> str:
 def row(step: JsonDict) -> str:
     if not all(step.get(key) is not None for key in _TRAINER_METRICS):  # a user's script logs its own set of metrics
         given = (
-            f"{key} {maybe('{:.6g}', value)}" for key, value in step.items() if key not in ("step", "attempt", "time")
+            f"{key} {maybe('{:.6g}', value)}"
+            for key, value in step.items()
+            if key not in ("step", "attempt", "time", "fingerprint")
         )
         return "  ".join([f"step {step['step']}", *given])
     held_out = "".join(

@@ -121,6 +121,8 @@ class GoodputLedger:
             self._advance(now, "startup" if self.phase == "script" else self._idle_cause("restart"), then="compile")
             if self.recovering:
                 self._last_failure()["steps_lost"] = event["steps_lost"]
+        elif kind == "resume_checked":
+            self._note_check(event)
         elif kind == "grown":
             self._advance(now, self._idle_cause("checkpoint"), then="restart")
         elif kind == "script_started":
@@ -165,6 +167,13 @@ class GoodputLedger:
         cost = {"seconds": 0.0, "steps_lost": None if self._runs_without_steps else 0}
         self.incidents.append(fields | {"nodes": event.get("nodes", []), **cost})
         self.recovering, self.first_step = True, []
+
+    def _note_check(self, event: JsonDict) -> None:
+        """Adds the verdict on a resume to the failure that led to it. After a stop, it is an incident of its own."""
+        if self.recovering:
+            self._last_failure()["check"] = event["text"]
+        elif event["last_resume"] != "unchecked":
+            self.incidents.append({"time": event["time"], "kind": event["kind"], "what": event["text"]})
 
     def _count_failed_step(self, until: float) -> None:
         """Counts at most one step's length as work lost in the failed step, and the rest as detection."""
@@ -227,7 +236,9 @@ def sentence(incident: JsonDict) -> str:
         cost = "Its cost is unknown, since the script reports no steps"
     elif steps:
         cost += f", with {steps} {'steps' if steps > 1 else 'step'} taken again"
-    return " ".join(filter(None, (incident["what"], incident["how"], incident["done"], f"{cost}.")))
+    return " ".join(
+        filter(None, (incident["what"], incident["how"], incident["done"], f"{cost}.", incident.get("check")))
+    )
 
 
 def show_time(seconds: float) -> str:

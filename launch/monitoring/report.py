@@ -53,6 +53,7 @@ def _section(name: str, run: History) -> dict[str, object]:
         "goodput": format.maybe("{:.1%}", status["goodput"]),
         "wall time": goodput.show_time(sum(status["seconds"].values())),
         "restarts": status["restarts"],
+        **({"last resume": status["last_resume"]} if status["last_resume"] else {}),
     }
     incidents = [(time.strftime("%b %d %H:%M:%S", time.gmtime(i["time"])), goodput.sentence(i)) for i in run.incidents]
     figures = charts.of_one(run)

@@ -164,7 +164,7 @@ def _send(run: RunFolder, remote: Any, follow: bool) -> None:
                 continue
             ledger.take(entry)
             if sort == "step":
-                logged = {key: value for key, value in entry.items() if value is not None}
+                logged = {key: value for key, value in entry.items() if value is not None and key != "fingerprint"}
                 rows.add(logged | {"goodput": ledger.goodput, "restarts": restarts, "_timestamp": entry["time"]})
             elif sort == "event" and entry.get("failure") != "paused":
                 restarts += entry["kind"] == "restart"

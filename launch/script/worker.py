@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import keepstep.worker.main
-from keepstep.attached.session import AttachSettings
+from keepstep.attached.guard import AttachSettings
 from keepstep.checkpoint import manifest
 from keepstep.launch.config import LaunchConfig, saving
 from keepstep.launch.records import named_files, project
@@ -39,7 +39,12 @@ def main(channel: Channel, run: RunFolder, config: LaunchConfig) -> None:
         local_ranks=resolved.procs_per_node,
         max_restarts=config.recovery.max_restarts,
         attach_settings=AttachSettings(
-            save, config.recovery.spike, config.script.overlap_copy, resolved.reopened_after
+            save,
+            config.recovery.spike,
+            config.script.overlap_copy,
+            resolved.reopened_after,
+            may_skip=config.recovery.max_skipped_batches > 0,
+            may_diverge=config.recovery.on_divergence == "continue",
         ),
     )
     program = keepstep.worker.main.Program(script, config.device, config.is_deterministic)

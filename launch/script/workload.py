@@ -9,7 +9,13 @@ from keepstep.launch.config.workload import Traits, Workload, WorkloadInfo
 
 
 class ScriptWorkload(Workload, WorkloadInfo):
-    traits = Traits(always_attaches=False, exit_when_done=True, run_in_lockstep=False, can_move_batches=False, saves_whole_state=False)
+    traits = Traits(
+        always_attaches=False,
+        exit_when_done=True,
+        run_in_lockstep=False,
+        can_move_batches=False,
+        saves_whole_state=False,
+    )
     worker_module = "keepstep.launch.script.worker"
     memory_advice = (
         "Give it more nodes or more launcher.mem, or a smaller batch with `keepstep resume RUN -- SCRIPT NEW_ARGS`."

@@ -43,6 +43,7 @@ class Batches:
         self._restored: dict[str, Any] | None = None  # the saved state, until a loader is read
         self._shape = Shape(None, 1, 1)
         self._seen: Seen | None = None
+        self._last_positions: list[int] = []
         # Set if this pass was begun on other ranks: the samples `seen` until then, and their `count`.
         self._handed_over: dict[str, Any] | None = None
 
@@ -74,10 +75,19 @@ class Batches:
         """Goes on at this place, of which nothing else is known."""
         self.load_state_dict({"version": _VERSION, "epoch": epoch, "taken": taken})
 
+    def give_back_last(self) -> None:
+        """Counts the last batch as not yet read, if the script has left its loop with it, as at a limit of steps."""
+        if self._pass and len(self.drawn) == 1:
+            self.taken -= 1
+            if self._seen and self._last_positions:
+                del self._seen.unshared[-len(self._last_positions) :]
+
     def share_seen(self) -> None:
         """All ranks must call it before `state_dict`, so that each saves the samples that any has seen."""
-        if self.world and self.world.sum_over_ranks([self._seen is not None]) == [self.world.size] and self._seen:
-            self._seen.share(self.world)
+        assert self.world
+        by_rank = self.world.gather_json(self._seen.unshared if self._seen else [])
+        if self._seen:
+            self._seen.mark(by_rank)
 
     def passes(self, loader: Iterable[Any], epochs: int) -> Iterator[Any]:
         """Yields the remaining batches, until `epochs` passes are complete."""
@@ -99,7 +109,8 @@ class Batches:
             if self.world:
                 self.drawn.append((None if samples is None else digest(samples), digest(batch)))
             if self._seen:
-                self._seen.add(samples)
+                self._last_positions = dealing.positions(samples)
+                self._seen.unshared += self._last_positions
             yield batch
 
     def end_epoch(self) -> None:

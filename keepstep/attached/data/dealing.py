@@ -15,21 +15,18 @@ class Seen:
     def __init__(self, samples: int, bits: np.ndarray | None = None) -> None:
         self.bits = np.zeros(samples // 8 + 1, np.uint8) if bits is None else bits.copy()
         self._samples = samples
-        self._unshared: list[int] = []
+        self.unshared: list[int] = []  # this rank's samples that `bits` lacks
 
-    def add(self, draw: Any) -> None:
-        self._unshared += positions(draw)
-
-    def share(self, world: World) -> None:
-        """Brings `bits` up to date. All ranks must call it."""
-        indices = np.array(list(itertools.chain.from_iterable(world.gather_json(self._unshared))), np.int64)
+    def mark(self, by_rank: list[list[int]]) -> None:
+        """Takes each rank's `unshared` into `bits`."""
+        indices = np.array(list(itertools.chain.from_iterable(by_rank)), np.int64)
         indices = indices[(indices >= 0) & (indices < self._samples)]
         np.bitwise_or.at(self.bits, indices // 8, (1 << indices % 8).astype(np.uint8))
-        self._unshared = []
+        self.unshared = []
 
 
 def positions(draw: Any) -> list[int]:
-    """The positions in the data set that a sampler has drawn for one batch. Empty if it has drawn keys of another kind."""
+    """The positions in the data set that a sampler has drawn for one batch. Empty for keys of another kind."""
     indices = [_plain(index) for index in _plain(draw)] if _is_batch(draw) else [_plain(draw)]
     return indices if all(type(index) is int for index in indices) else []
 

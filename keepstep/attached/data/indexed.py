@@ -62,7 +62,7 @@ class IndexedReader:
             first_batch = iter(list(itertools.islice(rest, 1)))
         self._set_loop_states()
         for number, batch in enumerate(itertools.chain(first_batch, rest), place.taken):
-            first = self._first_to_load(number + 1)
+            first = self._first_to_load(number)  # this batch may yet be given back
             self._before = {draw: states for draw, states in self._before.items() if not 0 < draw < first}
             yield batch, self._indices.pop(number)
         self._has_ended, self._indices = True, {}

@@ -91,8 +91,8 @@ class StreamReader:
 def _is_stateful(loader: Any) -> bool:
     """Whether the loader's `state_dict` holds its exact position.
 
-    Accelerate's does only with `use_stateful_dataloader`. torchdata's does only if its stream has a state: else it reads
-    up to the place, and counts those batches twice, so that a second restart would skip data.
+    Accelerate's does only with `use_stateful_dataloader`. torchdata's does only if its stream has a state: else it
+    reads up to the place, and counts those batches twice, so that a second restart would skip data.
     """
     has_state = hasattr(loader, "state_dict") and getattr(loader, "use_stateful_dataloader", True)
     data = getattr(loader, "dataset", loader)

@@ -1,6 +1,6 @@
 """Saves and restores the random generators in a DataLoader's worker processes.
 
-Workers load ahead of the training loop, so each keeps the states that it had after its last few batches in shared memory.
+Workers load ahead of the training loop, so each keeps its states after its last few batches in shared memory.
 """
 
 import pickle

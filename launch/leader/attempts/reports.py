@@ -7,7 +7,12 @@ from keepstep.protocol import messages
 from keepstep.run.files import JsonDict
 
 Routine = (
- messages.StepDone | messages.StepAhead | messages.Event | messages.StepTimes | messages.WorkersForked | messages.MemoryHeadroom
+    messages.StepDone
+    | messages.StepAhead
+    | messages.Event
+    | messages.StepTimes
+    | messages.WorkersForked
+    | messages.MemoryHeadroom
 )
 
 

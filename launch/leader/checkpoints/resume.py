@@ -57,7 +57,7 @@ class ResumePoint:
         self.to_keep = self.manifest  # if the job ends. Going back for a proof does not put the later step in doubt.
         if not goes_back and proof.is_needed(context):
             self.manifest = self._for_proof(may_start_anew=not (corrupt or had))
-        self.expected, self._why_unchecked = proof.expected_after(context, self.manifest and self.manifest.key)
+        self.expected, self._why_unchecked = proof.expected_after(context, self.manifest.key if self.manifest else None)
         self._on_disk = self.catalog.best_on_disk(corrupt.keys())
         self._loaded: list[messages.StateLoaded] = []
         on_disk = self._on_disk and self._on_disk[1]

@@ -1,0 +1,167 @@
+"""Looks for state that changes in training and is not attached. It is *adopted*, which attaches it, or refused.
+
+Optimizers, schedulers and scalers that exist at `attach` are adopted there. A module is adopted once its weights or
+buffers are seen to change. What is made after `attach` could not be restored, and is refused at the first step.
+"""
+
+import gc
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+
+from keepstep.attached import finding
+from keepstep.attached.state import local_digest
+from keepstep.checkpoint import tree
+from keepstep.checkpoint.objects import INTERNAL
+from keepstep.errors import UserError
+
+# The steps after which modules are checked for changes. An average of the weights may begin only after a warm-up.
+_LOOKS = [2**power for power in range(11)]
+
+
+class Forgotten:
+    def __init__(self, attached: Mapping[str, Any]) -> None:
+        variables = finding.script_variables()
+        self._attached = attached
+        self.adopted: dict[str, Any] = {}  # by the script's name for each
+        # The modules that may yet be adopted. `ObjectState` takes those that its checkpoint holds.
+        self.modules: dict[str, ModuleTensors] = {}
+        self._digests: dict[str, dict[str, str]] = {}
+        covered = _ids_within(attached)
+        found = {name: obj for name, obj in finding.reachable(variables).items() if id(obj) not in covered}
+        for path, obj in found.items():
+            name = path.replace("/", " ") + ("'" if path in (*attached, INTERNAL) else "")
+            if id(obj) in covered:
+                continue
+            if issubclass(type(obj), nn.Module):
+                self.modules[name] = ModuleTensors(obj, covered)
+                covered |= set(map(id, obj.modules()))
+            elif issubclass(type(obj), Optimizer | LRScheduler | GradScaler) and _is_worth_saving(obj):
+                self.adopted[name] = obj
+                covered |= _ids_within({name: obj})
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def watch(self, step: int, saved: Mapping[str, Any]) -> None:
+        """Call it once the state of `step` is restored, with the objects that are saved."""
+        if step < _LOOKS[-1]:
+            self._digests = {name: module.digests() for name, module in self.modules.items() if name not in saved}
+        if step == 0:
+            self._hook = register_optimizer_step_pre_hook(lambda optimizer, *_: self._stepped.add(optimizer))
+
+    def changed_modules(self, step: int) -> dict[str, "ModuleTensors"]:
+        """The modules that are to be adopted after this step."""
+        if step not in _LOOKS:
+            return {}
+        changed = {}
+        for name, before in self._digests.items():
+            module = self.modules[name]
+            if keys := {key for key, digest in module.digests().items() if digest != before.get(key)}:
+                module.saves_weights = any(isinstance(module.tensors()[key], nn.Parameter) for key in keys)
+                changed[name] = module
+        self._digests = {name: before for name, before in self._digests.items() if name not in changed}
+        return changed
+
+    def look_after_first_step(self, training_loader: Any) -> tuple[list[str], list[str]]:
+        """Returns why a restart would change the result: the certain reasons, and the possible ones."""
+        self._hook.remove()
+        watched = LRScheduler, GradScaler, DataLoader
+        live = [weakref.ref(found) for found in gc.get_objects() if issubclass(type(found), watched)]
+        certain = list(self._unsaved(live))
+        if certain:
+            gc.collect()  # they may have been garbage
+            certain = list(self._unsaved(live))
+        covered = training_loader, getattr(training_loader, "base_dataloader", None)
+        loaders = [found for ref in live if isinstance(found := ref(), DataLoader)]
+        others = [loader for loader in loaders if not any(loader is own for own in covered)]
+        draws_once = any(loader.persistent_workers and loader.generator is None for loader in others)
+        return certain, [_PERSISTENT] if draws_once else []
+
+    def _unsaved(self, live: list["weakref.ref[Any]"]) -> Iterator[str]:
+        saved = {**self._attached, **self.adopted}
+        covered = _ids_within(saved)
+        modules = [obj for obj in finding.reachable(saved).values() if issubclass(type(obj), nn.Module)]
+        weights = {id(weight) for module in modules for weight in module.parameters()}
+        weights |= {id(weight) for module in self.modules.values() for weight in module.tensors().values()}
+        for obj in [*self._stepped, *(ref() for ref in live)]:
+            if id(obj) in covered:
+                continue
+            if isinstance(obj, Optimizer):
+                matters = any(id(weight) in weights and state for weight, state in obj.state.items())
+            elif isinstance(obj, GradScaler):
+                matters = obj.is_enabled() and obj._scale is not None
+            else:
+                matters = isinstance(obj, LRScheduler) and id(obj.optimizer) in covered
+            if matters:
+                names = (name for name, found in finding.reachable(finding.script_variables()).items() if found is obj)
+                name, kind = next(names, "..."), type(obj).__name__
+                word = next(word for base, word in _WORDS.items() if isinstance(obj, base))
+                yield (
+                    f"The script's {kind} is not attached, so a restart would begin it anew. "
+                    f"Make it before `attach`, and add it: keepstep.attach(..., {word}={name})"
+                )
+
+
+_WORDS = {Optimizer: "optimizer", LRScheduler: "scheduler", GradScaler: "scaler"}
+_PERSISTENT = (
+    "A DataLoader with persistent_workers draws from torch's generator once in each process, so a restart "
+    "would change all later draws. Give it generator=torch.Generator(), or no persistent workers."
+)
+
+
+class ModuleTensors:
+    """The weights and buffers of a module, without those of the submodules that another object saves."""
+
+    def __init__(self, module: nn.Module, covered: set[int]) -> None:
+        self._parts = {path: part for path, part in module.named_modules() if id(part) not in covered}
+        self.saves_weights = True  # False if only its buffers change, as in a frozen network's BatchNorm
+
+    def tensors(self) -> dict[str, Tensor]:
+        found = {}
+        for path, part in self._parts.items():
+            for key, tensor in (part._parameters | part._buffers).items():
+                is_plain = type(tensor).__name__ in ("Tensor", "Parameter", "DTensor")
+                if (
+                    tensor is not None
+                    and is_plain
+                    and not tensor.is_meta
+                    and key not in part._non_persistent_buffers_set
+                ):
+                    found[f"{path}.{key}".removeprefix(".")] = tensor
+        return {key: tensor for key, tensor in found.items() if tensor.layout == torch.strided}
+
+    def digests(self) -> dict[str, str]:
+        return {key: local_digest(tensor) for key, tensor in self.tensors().items()}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {key: t for key, t in self.tensors().items() if self.saves_weights or not isinstance(t, nn.Parameter)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        tensors = self.tensors()
+        for key, saved in state.items():
+            tensors[key].detach().copy_(saved)
+        self.saves_weights = any(isinstance(tensors[key], nn.Parameter) for key in state)
+
+
+def _ids_within(objects: Mapping[str, Any]) -> set[int]:
+    """The ids of all that these objects are taken to save."""
+    ids = set()
+    for obj in finding.reachable(objects, only_saved=True).values():
+        ids |= set(map(id, obj.modules())) if issubclass(type(obj), nn.Module) else {id(obj)}
+    return ids
+
+
+def _is_worth_saving(obj: Any) -> bool:
+    try:
+        state = obj.state_dict()
+        tree.encode(state, ("",), {})
+    except (UserError, RuntimeError, NotImplementedError):  # `_unsaved` names it, if it is used
+        return False
+    return bool(state)  # a scaler that is off has none

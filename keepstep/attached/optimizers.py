@@ -1,0 +1,108 @@
+"""Loads an optimizer's state so that each parameter gets its own, even if the parameters now come in another order.
+
+torch keys that state by position. A script may build its groups from a set, or be changed between two attempts.
+"""
+
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from keepstep.attached import finding
+
+Names = Mapping[str, list[str | None]]  # by optimizer: its parameters' names in order. None: no saved module has it.
+
+
+def parameter_names(objects: Mapping[str, Any]) -> dict[str, list[str | None]]:
+    names: dict[int, str] = {}
+    for path, module in finding.reachable(objects, only_saved=True).items():
+        if issubclass(type(module), nn.Module):
+            names = {id(weight): f"{path}.{name}" for name, weight in module.named_parameters()} | names
+    return {
+        name: [names.get(id(weight)) for weight in parameters_of(obj)]
+        for name, obj in objects.items()
+        if isinstance(obj, Optimizer)
+    }
+
+
+def positions(saved: Names, present: Names) -> dict[str, dict[int, int]]:
+    """For each optimizer whose parameters have moved: the present position of each saved one that it still has."""
+    moved = {}
+    for optimizer, names in present.items():
+        then = saved.get(optimizer, names)
+        if then != names and set(then) & set(names) - {None}:
+            now = {key: position for position, key in enumerate(_keys(names))}
+            moved[optimizer] = {position: now[key] for position, key in enumerate(_keys(then)) if key in now}
+    return moved
+
+
+def parameter_of(owner: Any, key: str, moved: Mapping[int, int] | None) -> Tensor | None:
+    """The parameter that the tensor at `key` of a state dict belongs to, if `owner` is an optimizer."""
+    found = re.match(r"state/(\d+)/", key)
+    if not (isinstance(owner, Optimizer) and found):
+        return None
+    position = moved.get(int(found[1])) if moved else int(found[1])
+    if position is None:
+        return None
+    for group in owner.param_groups:
+        if position < len(group["params"]):
+            parameter: Tensor = group["params"][position]
+            return parameter
+        position -= len(group["params"])
+    return None
+
+
+def load(optimizer: Optimizer, saved: dict[str, Any], moved: Mapping[int, int] | None) -> None:
+    if moved and saved.keys() >= {"state", "param_groups"}:
+        saved = saved | _rearranged(optimizer, saved, moved)
+    if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        _number_by_ranges(saved.get("param_groups", []))
+    optimizer.load_state_dict(saved)
+    _undo_casts(optimizer, saved.get("state", {}))
+
+
+def _keys(names: list[str | None]) -> list[str | int]:
+    """A parameter with no name is known by its rank among those with none."""
+    unnamed = itertools.count()
+    return [name or next(unnamed) for name in names]
+
+
+def _rearranged(optimizer: Optimizer, saved: dict[str, Any], moved: Mapping[int, int]) -> dict[str, Any]:
+    """Each group takes the settings of the saved group of its first known parameter. A new group keeps its own."""
+    saved_groups = {moved.get(position): group for group in saved["param_groups"] for position in group["params"]}
+    groups = []
+    for group in optimizer.state_dict()["param_groups"]:
+        settings = next((saved_groups[position] for position in group["params"] if position in saved_groups), group)
+        groups.append(settings | {key: group[key] for key in ("params", "param_names") if key in group})
+    state = {moved[position]: value for position, value in saved["state"].items() if position in moved}
+    return {"state": state, "param_groups": groups}
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return list(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
+
+
+def _number_by_ranges(groups: list[dict[str, Any]]) -> None:
+    """Replaces each group's list of consecutive parameter ids with a `range`.
+
+    torch searches a group's `params` once for each tensor of the state. With a list, that takes quadratic time.
+    """
+    for group in groups:
+        numbers = group["params"]
+        if numbers and numbers == list(consecutive := range(numbers[0], numbers[-1] + 1)):
+            group["params"] = consecutive
+
+
+def _undo_casts(optimizer: Optimizer, saved: Mapping[int, Any]) -> None:
+    """Restores the saved dtypes of the optimizer's state.
+
+    `load_state_dict` casts the state to its parameter's dtype, which would round the fp32 moments of bf16 weights.
+    """
+    for number, parameter in enumerate(parameters_of(optimizer)):
+        for key, value in saved.get(number, {}).items():
+            loaded = optimizer.state[parameter].get(key)
+            if isinstance(loaded, Tensor) and isinstance(value, Tensor) and loaded.dtype != value.dtype:
+                optimizer.state[parameter][key] = value.to(loaded.device)
