@@ -79,7 +79,8 @@ def start(launch: Launch, verify_hashes: bool) -> int:
         return 0
     if not launch.brings_back and _is_finished(launch, verify_hashes):
         print(launch.finished_text(files.read_json(folder.state)))
-        note_changed_code(folder, config)
+        if not launch.request.update_code:
+            note_changed_code(folder, config)
         if config.checkpoint.remote.url:
             upload.catch_up(folder, config)
         if launch.changes or launch.request.update_code:

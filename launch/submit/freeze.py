@@ -62,7 +62,7 @@ def note_changed_code(run: RunFolder, config: LaunchConfig) -> None:
     if config.resolved.script and (changed := project.edited(run, config)):
         print(
             f"Note: your code has changed since the run froze it: {_listed(changed, config)}. The run keeps its copy. "
-            "`keepstep resume RUN --update-code` takes your changes, and another run.dir starts a new run with them.",
+            "To take your changes, resume with --update-code, or start a new run in another run.dir.",
             file=sys.stderr,
         )
 
