@@ -105,7 +105,7 @@ class TrainerLaunch(Launch):
             set(self.request.named),
             self.request.step is not None,
         )
-        self.config, position = changing.applied(self.run, frozen, self.config, named, goes_back)
+        self.config, position = changing.applied(self.run, frozen, self.config, goes_back)
         self.notes += consequences.of_change(self.run, frozen, self.config, position, named, goes_back)
         self.step = position.step
 

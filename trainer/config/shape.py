@@ -1,13 +1,14 @@
 """The config of a model and of its adapter, and the tensors that follow from them. It needs no torch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from keepstep.errors import UserError
 from keepstep.launch.config.schema import BelowOne, Call, Count, Line, Name, Positive
 
 Shapes = dict[str, tuple[int, ...]]
-Target = Literal["all", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 # The keys of `model` that also apply to an external model (from transformers, or the user's own). The other keys
 # describe our decoder.
@@ -160,6 +161,14 @@ class Adapter:
     targets: list[Name] = field(default_factory=lambda: ["all"])
     tokens: list[int | Line] = field(default_factory=list)  # ids, once the config is resolved
     modules_to_save: list[Literal["embed_tokens", "lm_head"]] = field(default_factory=list)
+
+    def check_fits(self, linears: Sequence[tuple[str, int]]) -> None:
+        """Refuses an adapter that does not fit a model's linear layers, each given by its name and input width."""
+        names = dict(linears)
+        if not self.targets or set(self.targets) - {"all", *names}:
+            raise UserError(f"adapter.targets must be all, or some of this model's {', '.join(names)}.")
+        if self.kind == "qlora" and (odd := [width for _, width in linears if width % 64]):
+            raise UserError(f"NF4 takes widths in multiples of 64, and this model has {odd[0]}. Try adapter=lora.")
 
     def whole_tables(self, model: Model) -> list[str]:
         """The tables (embedding and head) that train in full. A tied model has only the embedding."""

@@ -45,10 +45,6 @@ def size(row: Row) -> int:
     return len(row.text if isinstance(row, Block) else row.prompt + row.completion) + 16
 
 
-def recognise(record: Any, columns: Mapping[str, str]) -> Row:
-    return parse(record, columns)[0]
-
-
 def parse(record: Any, columns: Mapping[str, str]) -> tuple[Row, set[str]]:
     """Returns the row, and notes (see `notes`) on the parts of the record that were left out or changed."""
     if isinstance(record, Block):

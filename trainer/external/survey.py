@@ -15,7 +15,6 @@ from keepstep.trainer.external import building, plan, trial
 from keepstep.trainer.external.adapter import why_only_merged
 from keepstep.trainer.external.source import Source
 from keepstep.trainer.external.wrapper import ExternalModel
-from keepstep.trainer.model import nf4
 from keepstep.trainer.model.stored import Stored
 
 _QUERIES = ("q_proj.weight", "q_b_proj.weight")
@@ -102,16 +101,11 @@ def _linears(model: ExternalModel, survey: Survey) -> list[tuple[str, nn.Linear]
 
 
 def _check_adapter(adapter: Adapter, source: str, model: ExternalModel, linears: list[tuple[str, nn.Linear]]) -> None:
-    names = dict(linears)
     if adapter.kind == "none":
         return
-    if not names:
+    if not linears:
         raise UserError(f"The blocks of {source} have no torch.nn.Linear to adapt. Try adapter=none.")
-    if not adapter.targets or set(adapter.targets) - {"all", *names}:
-        raise UserError(f"adapter.targets must be all, or some of this model's {', '.join(names)}.")
-    odd = [layer.in_features for _, layer in linears if layer.in_features % nf4.BLOCK]
-    if adapter.kind == "qlora" and odd:
-        raise UserError(f"NF4 takes widths in multiples of 64, and this model has {odd[0]}. Try adapter=lora.")
+    adapter.check_fits([(name, layer.in_features) for name, layer in linears])
     if _expert_stacks(model):
         print("Note: the experts and their routers stay frozen, and are never quantized.", file=sys.stderr)
 

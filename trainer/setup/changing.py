@@ -33,9 +33,7 @@ def position(run: RunFolder, config: Config) -> Position:
     return Position()
 
 
-def applied(
-    run: RunFolder, frozen: Config, config: Config, named: Collection[str], goes_back: bool
-) -> tuple[Config, Position]:
+def applied(run: RunFolder, frozen: Config, config: Config, goes_back: bool) -> tuple[Config, Position]:
     """The new config with its step count adjusted for this run, and the data position from which it applies."""
     reached = rewinds.last_step(journal.tail(run.metrics), config)
     # The launch cannot see the newer snapshots that the nodes may hold. When the sample order changes, the run goes

@@ -81,8 +81,6 @@ def adapter(config: Config) -> None:
         if given != Adapter():
             raise UserError("The keys under `adapter` need adapter=lora or adapter=qlora.")
         return
-    if not model.is_external and (not given.targets or set(given.targets) - {"all", *model.linears}):
-        raise UserError(f"adapter.targets must be all, or some of this model's {', '.join(model.linears)}.")
     if config.parallel.tp > 1 or config.precision.is_narrow:
         name = config.precision.kind.upper() if config.precision.is_narrow else "FP8"
         raise UserError(
@@ -90,8 +88,8 @@ def adapter(config: Config) -> None:
         )
     if given.kind == "qlora" and config.parallel.kind == "zero3":
         raise UserError("DeepSpeed cannot shard 4-bit weights. Try parallel=fsdp, or adapter=lora.")
-    if given.kind == "qlora" and (odd := [layer.inputs for layer in model.linears.values() if layer.inputs % 64]):
-        raise UserError(f"NF4 takes widths in multiples of 64, and this model has {odd[0]}. Try adapter=lora.")
+    if not model.is_external:  # the survey checks an external model's layers
+        given.check_fits([(name, layer.inputs) for name, layer in model.linears.items()])
 
 
 def even_batch(config: Config) -> None:

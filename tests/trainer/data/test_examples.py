@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
 def marked(folder, record, template=CHATML, seq_len=400, columns=None):
     """Each sample, with its trained tokens in braces."""
     loaded = tokenizer.Pretrained(str(folder), template)
-    found = encoder.Found(Span("f.csv", 0), 1, rows.recognise(record, columns or {}))
+    found = encoder.Found(Span("f.csv", 0), 1, rows.parse(record, columns or {})[0])
     shown = []
     for ids in encoder.Encoder(loaded, seq_len).samples([found], encoder.Tally()):
         runs = itertools.groupby(ids.tolist(), lambda flagged: flagged >= examples.TRAINED)
@@ -160,4 +160,4 @@ def test_a_template_that_moves_the_system_text_and_insists_on_call_ids(folder):
 )
 def test_what_would_be_lost_is_refused(record, cause):
     with pytest.raises(ValueError, match=cause):
-        rows.recognise(record, {})
+        rows.parse(record, {})

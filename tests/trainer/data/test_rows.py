@@ -182,7 +182,7 @@ def test_of_preference_data_no_rejected_reply_is_trained(record, expected):
     ],
 )
 def test_marks_columns_and_cells_mean_what_they_do_elsewhere(record, columns, expected):
-    assert shown(rows.recognise(record, columns)) == expected
+    assert shown(rows.parse(record, columns)[0]) == expected
 
 
 def test_a_documents_label_drops_nothing():
@@ -306,7 +306,7 @@ def test_cells_of_arrows_json_type_and_of_pandas_read_as_they_were_written(tmp_p
     pd.DataFrame([{"messages": [user('He\'s "in"'), bot("a\nb")]}]).to_parquet(tmp_path / "b.parquet")
     pd.read_parquet(tmp_path / "b.parquet").to_csv(tmp_path / "b.csv")
     ((_, record),) = readers.records(Span(str(tmp_path / "b.csv"), 0))
-    assert shown(rows.recognise(record, {})) == 'He\'s "in"|{a\nb}'
+    assert shown(rows.parse(record, {})[0]) == 'He\'s "in"|{a\nb}'
 
 
 def test_a_preview_fits_a_terminal_that_is_not_utf8(tmp_path):

@@ -46,7 +46,7 @@ def coder(tmp_path_factory):
 def encode(coder, template, record):
     """The samples, and the notes on them."""
     coder._template, tally = template, encoder.Tally()
-    found = encoder.Found(Span("f.csv", 0), 1, rows.recognise(record, {}))
+    found = encoder.Found(Span("f.csv", 0), 1, rows.parse(record, {})[0])
     return encoder.Encoder(coder, 10**5).samples([found], tally), set(tally.firsts)
 
 
@@ -56,7 +56,7 @@ def decode(coder, samples, trained=False):
 
 
 def applied(coder, record):
-    talk = rows.recognise(record, {})
+    talk = rows.parse(record, {})[0]
     with mock.patch("transformers.utils.chat_template_utils.datetime", mock.Mock(now=lambda: datetime(2024, 7, 26))):
         return coder.for_chat().apply_chat_template(talk.messages, talk.tools or None, tokenize=False)
 
