@@ -1,14 +1,11 @@
 """Streams the records of a text, JSON, JSONL, CSV, Parquet or Arrow file, each with its line number for errors."""
 
-import bz2
 import csv
-import gzip
 import io
 import itertools
 import json
-import lzma
+import os
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -24,6 +21,7 @@ _BLOCK = 2**16  # characters of a text file that are tokenized at once
 _UNDECODED = re.compile("[\ud800-\udfff\0]")
 _SPACE = re.compile(r"\s*")
 _TOO_LONG = f"the record is longer than {MAX_RECORD:,} characters. Split it."
+_NOT_UTF8 = "this is not UTF-8 text, or it holds a NUL byte. Save the file as UTF-8."
 _TOO_DEEP = "the record is nested too deeply."
 _STRAY_QUOTE = (
     'a cell begins with a quote ("), which joins this line to the next ones, though each looks like a row. '
@@ -61,8 +59,7 @@ def where(span: Span, line: int) -> str:
     if (kind := format_of(Path(span.path))) in ("parquet", "arrow"):
         return f"{span.path}, row {line}"
     if kind == "jsonl" and span.start:
-        with open(span.path, "rb") as file:
-            before = _Window(file, 0, span.start)
+        with _open_lines(span.path, 0, span.start) as before:
             line += sum(chunk.count(b"\n") for chunk in iter(lambda: before.read(2**24), b""))
     return f"{span.path}, line {line}"
 
@@ -79,49 +76,47 @@ def records(span: Span) -> Records:
                 yield line, record
     except Broken as broken:
         raise UserError(f"{where(span, broken.line)}: {broken.cause}") from None
-    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
+    except UserError:
+        raise
+    except Exception as error:  # each decompressor raises types of its own
         if isinstance(error, OSError) and error.errno in storage.OUTAGE_ERRNOS:  # a storage outage, not a bad file
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise UserError(f"{path} cannot be read{f' past line {line}' if line else ''}: {error}") from None
 
 
-class _Window(io.RawIOBase):
-    """A view of a file: the lines that start at or after byte `start`, and before byte `end`."""
-
-    def __init__(self, file: IO[bytes], start: int, end: int) -> None:
-        self._file, self._end = file, self._line_start(file, end)
-        file.seek(self._line_start(file, start))
-
-    @staticmethod
-    def _line_start(file: IO[bytes], at: int) -> int:
-        if at:
-            file.seek(at - 1)
-            while (line := file.readline(2**20)) and not line.endswith(b"\n"):
-                pass
-        return file.tell() if at else 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(min(len(buffer), self._end - self._file.tell()))
-        buffer[: len(data)] = data
-        return len(data)
-
-
 def _open(span: Span) -> Any:
-    if (suffix := Path(span.path).suffix.lower()) in COMPRESSED[3:]:
-        import pyarrow
+    if span.end is not None:
+        return _open_lines(span.path, span.start, span.end)
+    if compression := COMPRESSED.get(Path(span.path).suffix.lower()):
+        from xopen import xopen
 
-        return pyarrow.input_stream(span.path, compression="zstd")
-    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-    file = openers.get(suffix, open)(span.path, "rb")
-    return file if span.end is None else io.BufferedReader(_Window(file, span.start, span.end), 2**20)
+        return xopen(span.path, "rb", format=compression, threads=0)
+    return open(span.path, "rb")
+
+
+def _open_lines(path: str, start: int, end: int) -> Any:
+    """A stream of the lines that start at or after byte `start`, and before byte `end`."""
+    import pyarrow
+
+    start, end = _line_start(path, start), _line_start(path, end)
+    lines = pyarrow.OSFile(os.fsencode(path)).get_stream(start, end - start)
+    return pyarrow.input_stream(lines, buffer_size=2**20)
+
+
+def _line_start(path: str, at: int) -> int:
+    """The offset of the first line that starts at or after byte `at`."""
+    if not at:
+        return 0
+    with open(path, "rb") as file:
+        file.seek(at - 1)
+        while (line := file.readline(2**20)) and not line.endswith(b"\n"):
+            pass
+        return file.tell()
 
 
 def _decoded(text: str, line: int) -> str:
     if ("\0" in text or not text.isascii()) and (found := _UNDECODED.search(text)):
-        raise Broken(line + text.count("\n", 0, found.start()), "this is not UTF-8 text. Save the file as UTF-8.")
+        raise Broken(line + text.count("\n", 0, found.start()), _NOT_UTF8)
     return text
 
 
@@ -169,7 +164,10 @@ def _jsonl(file: IO[str]) -> Records:
 
 
 class _Scanner:
-    """Reads JSON values one at a time, from a file that need not fit in memory."""
+    """Feeds the `json` module one value at a time, from a file that need not fit in memory.
+
+    ijson cannot do this job: it refuses the NaN that Python writes, and does not give a value's line.
+    """
 
     def __init__(self, file: IO[str]) -> None:
         self._file, self._text, self._at, self.line = file, "", 0, 1

@@ -13,7 +13,7 @@ from keepstep.launch.config.urls import is_url
 from keepstep.run import listing, storage
 
 HUB = "hf:"
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+COMPRESSED = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst", ".zstd": "zst"}  # the format of each suffix
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 from transformers import AutoTokenizer
+from xopen import xopen
 
 from keepstep.errors import UserError
 from keepstep.launch import cli
@@ -56,6 +57,8 @@ def as_parquet(texts, **options):
         ("a.json.bz2", bz2.compress(ROWS.encode())),
         ("a.csv.xz", lzma.compress(CSV.encode())),
         ("a.jsonl.zst", pa.compress(ROWS.encode(), "zstd", asbytes=True)),
+        ("a.jsonl.ZSTD", b"".join(pa.compress(row, "zstd", asbytes=True) for row in ROWS.encode().splitlines(True))),
+        ("a.json", json.dumps([{"text": "één\n", "id": float("nan")}, {"text": "two", "id": 2**64}])),
         ("a.parquet", as_parquet(["één\n", "", "two"])),
     ],
     ids=lambda value: value if str(value).startswith("a.") else "",
@@ -95,6 +98,15 @@ def test_a_broken_line_is_named_and_leaves_nothing(tmp_path, monkeypatch, name, 
     with pytest.raises(UserError, match=rf"{name}, line 3: .*{re.escape(said)}"):
         tokens_of(tmp_path / name, ("id,text\n1,a\n" if name == "a.csv" else ROWS).encode() + line)
     assert not list(tmp_path.glob(".cache/*"))
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+def test_a_compressed_file_that_is_cut_short_or_misnamed_is_refused(tmp_path, suffix):
+    with xopen(path := tmp_path / f"a.jsonl.{suffix}", "w", threads=0) as file:
+        file.write(ROWS)
+    for damaged in (path.read_bytes()[:-5], ROWS.encode()):
+        with pytest.raises(UserError, match=f"{path.name} cannot be read"):
+            tokens_of(path, damaged)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
