@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -36,10 +37,12 @@ _FREE_FORM_KEYS = re.compile(
 _LENGTHS = ("steps", "tokens", "epochs")
 
 
-def _if_pretrained(then: float, otherwise: float, _root_: DictConfig) -> float:
+def _if_pretrained(then: int | float, otherwise: int | float, _root_: DictConfig) -> int | float:
     return then if _root_.model.init == "pretrained" else otherwise
 
 
+# Hydra 1.3 and OmegaConf 2.3 need these two, which their next releases deprecate.
+warnings.filterwarnings("ignore", r"(The version_base parameter|register_new_resolver\(\)) is deprecated")
 OmegaConf.register_new_resolver("if_pretrained", _if_pretrained, replace=True)
 
 
