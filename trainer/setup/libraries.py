@@ -1,4 +1,4 @@
-"""Refuses a feature whose library is installed in a version that does not have it."""
+"""Refuses a feature whose library is missing, or is installed in a version that does not have it."""
 
 from importlib import metadata
 
@@ -23,6 +23,9 @@ def check(config: Config) -> None:
 
 def _require(text: str, feature: str) -> None:
     requirement = Requirement(text)
-    installed = metadata.version(requirement.name)
+    try:
+        installed = metadata.version(requirement.name)
+    except metadata.PackageNotFoundError:
+        raise UserError(f"{feature} needs {requirement.name}. Run: pip install '{text}'") from None
     if not requirement.specifier.contains(installed, prereleases=True):
         raise UserError(f"{feature} needs {text}, and {installed} is installed. Run: pip install '{text}'")

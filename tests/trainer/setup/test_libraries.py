@@ -1,4 +1,5 @@
 from importlib import metadata
+from unittest import mock
 
 import pytest
 
@@ -22,6 +23,13 @@ def check(monkeypatch, overrides):
 def test_a_feature_that_needs_a_newer_library_names_the_command_to_install_it(monkeypatch, overrides, library):
     with pytest.raises(UserError, match=f"pip install '{library}>="):
         check(monkeypatch, overrides)
+
+
+def test_fp8_without_torchao_names_the_command_to_install_it():
+    ((config, _),) = compose.compose(["precision=fp8"])
+    missing = mock.patch.object(metadata, "version", side_effect=metadata.PackageNotFoundError)
+    with missing, pytest.raises(UserError, match="pip install 'torchao>="):
+        libraries.check(config)
 
 
 @pytest.mark.parametrize(
