@@ -170,7 +170,13 @@ class ObjectState:
     def _index_text(self, root: JsonDict, tensors: Mapping[str, Tensor]) -> bytes:
         own = [name for name, tensor in tensors.items() if name not in self._replicated and not _is_sharded(tensor)]
         return json.dumps(
-            {"rank": self._world.rank, "own": own, "tree": root, "parameters": self._parameter_names, "built": self._built}
+            {
+                "rank": self._world.rank,
+                "own": own,
+                "tree": root,
+                "parameters": self._parameter_names,
+                "built": self._built,
+            }
         ).encode()
 
     def _one_hot(self, value: int) -> list[float]:
