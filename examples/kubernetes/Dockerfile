@@ -15,4 +15,4 @@ COPY conf /source/conf
 COPY keepstep /source/keepstep
 COPY launch /source/launch
 COPY trainer /source/trainer
-RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[fp8,kubernetes,s3]' && rm -rf /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[kubernetes,s3]' && rm -rf /source

@@ -173,7 +173,8 @@ class Guard:
 
     def _refuse(self, text: str) -> None:
         if not self._settings.may_diverge:
-            raise UserError(text)
+            cause = f"{text}. Then `keepstep resume RUN --update-code`, or resume with recovery.on_divergence=continue."
+            self._client.report_and_wait(messages.WorkerError(cause, is_fatal=True))
         self.warn(f"{text}.")
 
     def warn(self, text: str) -> None:

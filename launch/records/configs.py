@@ -21,8 +21,7 @@ _OF_THE_TRAINER = "keepstep.trainer.config:Config"  # the built-in trainer's con
 def read(run: RunFolder) -> LaunchConfig:
     """The config, as the class of the run's workload."""
     plain = _load(run)
-    has_script = isinstance(plain, dict) and (plain.get("resolved") or {}).get("script")
-    return _parse(LaunchConfig if has_script else pkgutil.resolve_name(_OF_THE_TRAINER), plain)
+    return _parse(LaunchConfig if _is_of_a_script(plain) else pkgutil.resolve_name(_OF_THE_TRAINER), plain)
 
 
 def read_as(cls: type[C], run: RunFolder) -> C:
@@ -46,7 +45,13 @@ def _load(run: RunFolder) -> Any:
         raise UserError(f"run.json or config.yaml in {run.path} is damaged: {error}") from None
     if version != FORMAT:
         raise UserError(f"{run.path} has format {version}, from a newer release. Upgrade keepstep.")
+    if _is_of_a_script(plain) and "on_divergence" not in plain["recovery"]:
+        plain["recovery"]["max_skipped_batches"] = 0  # release 0.1.0 stored the default, and skipped none
     return plain
+
+
+def _is_of_a_script(plain: Any) -> bool:
+    return isinstance(plain, dict) and bool((plain.get("resolved") or {}).get("script"))
 
 
 def _parse(cls: type[C], plain: Any) -> C:

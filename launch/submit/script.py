@@ -34,8 +34,8 @@ _KEYS = (
 _OPT_IN: dict[str, Any] = {"spike": 0.0, "max_skipped_batches": 0}
 _USAGE = "After --, give a script as you would to torchrun: train.py ARGS, or -m package.module ARGS."
 _RESTORED_STATE_WINS = (
-    "Note: `attach` restores what is saved, such as an optimizer's learning rate, whatever the arguments say. "
-    "To change such a value, the script must set it after `attach`."
+    "Note: new settings of optimizers and schedulers apply. What else is attached gets its saved state, whatever the "
+    "arguments say. To change that, the script must set it after `attach`."
 )
 
 

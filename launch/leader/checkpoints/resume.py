@@ -73,7 +73,8 @@ class ResumePoint:
         last_step, state = context.record.last_step, context.record.state
         older = self.catalog.newest(context.corrupt.keys(), before=min(newest.step, last_step - STEPS + 1))
         if not older:
-            return None if may_start_anew and last_step <= STEPS else newest
+            is_first_resume = state["last_resume"] is None  # else a run that keeps failing early would never advance
+            return None if may_start_anew and is_first_resume and last_step <= STEPS else newest
         is_near = (newest.step - older.step) * state["step_seconds"] <= _PROOF_SECONDS
         is_worth_it = is_near or self.catalog.is_in(older.key, "memory") or state["last_resume"] == "diverged"
         return older if is_worth_it and proof.expected_after(context, older.key)[0].can_prove else newest
