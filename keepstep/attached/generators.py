@@ -65,17 +65,12 @@ class Generators:
         }
 
     def set(self, states: States) -> None:
-        """Also creates the own generators that are missing, since a collator may make its own at its first batch."""
         for name, (kind, state) in states.items():
             path, _, attribute = name.rpartition(".")
             if name in _GLOBAL:
                 _set_state_of(_GLOBAL[name], state)
-            elif path in self._owners:
-                attributes = vars(self._owners[path])
-                if attributes.get(attribute) is None:
-                    attributes[attribute] = _new(kind, state)
-                if _KINDS.get(type(attributes[attribute])) == kind:
-                    _set_state_of(attributes[attribute], state)
+            elif path in self._owners and _KINDS.get(type(own := vars(self._owners[path]).get(attribute))) == kind:
+                _set_state_of(own, state)
 
 
 def global_states() -> States:
@@ -134,12 +129,6 @@ def _set_state_of(generator: Any, state: Any) -> None:
             generator.bit_generator.state = state
         case "torch":
             generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
-
-
-def _new(kind: str, state: Any) -> Any:
-    if kind == "numpy generator":
-        return np.random.Generator(getattr(np.random, state["bit_generator"])())
-    return next(generator_type for generator_type, name in _KINDS.items() if name == kind)()
 
 
 def _owners(roots: dict[str, Any]) -> dict[str, Any]:

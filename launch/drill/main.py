@@ -37,11 +37,13 @@ def drill(home: Path, config: LaunchConfig, report_file: Path | None) -> None:
     print(f"Training them again under {len(schedule)} faults ...", file=sys.stderr)
     status = trial.run_to_end(faulty)
     rows = [_outcome(faulty, step, fault) for step, fault in schedule.items()]
-    print(format.table([("fault", "detected", "training again", "steps lost", "result"), *rows]))
+    print(format.table([("fault", "detected", "training again", "steps lost", "resume", "result"), *rows]))
     if not flips and not is_script:
         print("No bit was flipped. That test needs replays, and three data-parallel nodes (one may be a spare).")
     if status["state"] != "finished":
-        same, conclusion = False, str(status["cause"])
+        has_diverged = status["last_resume"] == "diverged"
+        reason = f"The results DO NOT MATCH. {status['last_resume_reason']}" if has_diverged else status["cause"]
+        same, conclusion = False, str(reason)
     elif is_script:
         same, conclusion = script.compare(undisturbed, faulty, lambda: _train_undisturbed(home / "again", config))
     else:
@@ -86,16 +88,17 @@ def _with_frequent_saves(config: LaunchConfig, every: int) -> LaunchConfig:
     local = replace(local, every="never" if local.every == "never" else every)
     shared = replace(shared, every=every, keep=2, keep_every=None)
     hang = config.recovery.hang_timeout
+    hang = hang if hang == "auto" or units.seconds(hang) <= 300 else "5m"
     return replace(
         config,
-        recovery=replace(config.recovery, hang_timeout=hang if hang == "auto" or units.seconds(hang) <= 300 else "5m"),
+        recovery=replace(config.recovery, hang_timeout=hang, on_divergence="stop"),
         checkpoint=replace(config.checkpoint, memory=memory, local=local, shared=shared),
     )
 
 
 def _outcome(run: RunFolder, step: int, fault: str) -> tuple[str, ...]:
     if not (struck := files.read_json(faults.record(run.path, step))):
-        return fault, "-", "-", "-", "NOT REACHED"
+        return fault, "-", "-", "-", "-", "NOT REACHED"
 
     def first(path: Path, *kinds: str) -> JsonDict | None:
         after = (row for row in journal.Follower(path).rows() if row["time"] > struck["time"])
@@ -108,7 +111,10 @@ def _outcome(run: RunFolder, step: int, fault: str) -> tuple[str, ...]:
     noticed = first(run.events, *_SIGNS.get(fault, ("restart", "new_job")))
     back, resumed = first(run.metrics), first(run.events, "resume", "start")
     seconds = [f"{row['time'] - struck['time']:.1f} s" if row else "never" for row in (noticed, back)]
-    return fault, *seconds, str(resumed["steps_lost"]) if resumed else "-", "ok" if noticed and back else "FAILED"
+    checked = first(run.events, "resume_checked") or {"last_resume": "-"}
+    is_ok = noticed and back and checked["last_resume"] != "diverged"
+    lost = str(resumed["steps_lost"]) if resumed else "-"
+    return fault, *seconds, lost, checked["last_resume"], "ok" if is_ok else "FAILED"
 
 
 def _outcome_of_flip(run: RunFolder, struck: float) -> tuple[str, ...]:
@@ -121,6 +127,6 @@ def _outcome_of_flip(run: RunFolder, struck: float) -> tuple[str, ...]:
     resumed = next((e for e in events if e["time"] > blamed and e["kind"] in ("resume", "start")), None)
     back = next((row for row in journal.Follower(run.metrics).rows() if row["time"] > blamed), None)
     if not (resumed and back):
-        return faults.FLIPPED_BIT, "never", "never", "-", "FAILED"
+        return faults.FLIPPED_BIT, "never", "never", "-", "-", "FAILED"
     seconds = [f"{moment - struck:.1f} s" for moment in (blamed, back["time"])]
-    return faults.FLIPPED_BIT, *seconds, str(resumed["steps_lost"]), "ok"
+    return faults.FLIPPED_BIT, *seconds, str(resumed["steps_lost"]), "unchecked", "ok"

@@ -16,6 +16,19 @@ from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
 
 _FEWEST_STEPS = 10  # with this many, each fault has a step of its own, with a checkpoint before it
+_UNSEEDED_DATA = "Their batches differ. Seed the generators that the data set and its sampler make for themselves."
+_NOT_REPEATABLE = (
+    "If the script resumes from its own earlier output, turn that off. Else seed the generators that it makes for "
+    "itself, and on a GPU add train.deterministic=true."
+)
+_UNSAVED_DATA = (
+    "The batches differ first, so the data draws from a generator that is not saved. Make it an attribute of the data "
+    "set or of the collator, or use a global one."
+)
+_NOT_ATTACHED = (
+    "Attach what the update of that object reads. keepstep.variables attaches counters, tensors and generators. "
+    "Take the data from session.batches, or derive it from session.step."
+)
 
 
 class Difference(NamedTuple):
@@ -60,17 +73,21 @@ def compare(undisturbed: RunFolder, faulty: RunFolder, train_again: Callable[[],
     how = f"first {difference}" if difference else f"in their length: {steps[0]} steps undisturbed, and {steps[1]}"
     said = f"The results DO NOT MATCH. They differ {how}."
     print("Training undisturbed once more, to see whether the script repeats itself ...", file=sys.stderr)
-    if without_faults := _first_difference(undisturbed, train_again()):
-        return False, (
-            f"{said}\nTwo undisturbed runs differ too, first {without_faults}. If the script resumes from its own "
-            "earlier output, turn that off. Else seed Python, NumPy and torch, and on a GPU add "
-            "train.deterministic=true."
-        )
-    return False, (
-        f"{said}\nTwo undisturbed runs are the same, so a restart loses some state. Attach all that changes in "
-        "training: the optimizer, schedulers, a scaler, counters and generators of your own. Take the data from "
-        "session.batches, or derive it from session.step."
-    )
+    again = train_again()
+    if without_faults := _first_difference(undisturbed, again):
+        advice = _UNSEEDED_DATA if _batches_differ(undisturbed, again) else _NOT_REPEATABLE
+        return False, f"{said}\nTwo undisturbed runs differ too, first {without_faults}. {advice}"
+    advice = _UNSAVED_DATA if _batches_differ(undisturbed, faulty) else _NOT_ATTACHED
+    return False, f"{said}\nTwo undisturbed runs are the same, so a restart loses some state. {advice}"
+
+
+def _batches_differ(reference: RunFolder, other: RunFolder) -> bool:
+    """Whether the first step whose fingerprints differ has other samples or another batch."""
+    expected = {row["step"]: row["fingerprint"] for row in journal.tail(reference.metrics)}
+    rows = sorted(journal.tail(other.metrics), key=lambda row: row["step"])
+    pairs = ((expected.get(row["step"], row["fingerprint"]), row["fingerprint"]) for row in rows)
+    then, now = next((pair for pair in pairs if pair[0] != pair[1]), ({}, {}))
+    return any(then.get(part) != now.get(part) for part in ("samples", "batch"))
 
 
 def _last_step(run: RunFolder) -> int:

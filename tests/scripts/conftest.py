@@ -5,7 +5,16 @@ import pytest
 
 from tests.scripts.project import make_project
 
-SCRIPTS = "accelerated.py", "convnet.py", "mistakes.py", "one_pass.py", "regression.py", "sharded.py", "tiny_llm.py"
+SCRIPTS = (
+    "accelerated.py",
+    "convnet.py",
+    "mistakes.py",
+    "one_pass.py",
+    "ordinary.py",
+    "regression.py",
+    "sharded.py",
+    "tiny_llm.py",
+)
 
 
 @pytest.fixture

@@ -14,8 +14,9 @@ optimizer = torch.optim.SGD([{"params": model.parameters(), "note": Path() if mi
 session = keepstep.attach(model=model, optimizer=optimizer)
 if mistake == "twice":
     keepstep.attach(model=model)
-for step in range(1 if mistake == "from the start" else session.step + 1, 4 + (rank if mistake == "unequal" else 0)):
-    if mistake == "reshaped" and step == 3:
+steps = {"unequal": 3 + rank, "reshaped": 5}.get(mistake, 3)
+for step in range(1 if mistake == "from the start" else session.step + 1, steps + 1):
+    if mistake == "reshaped" and step == 5:
         Path("wider").touch()
         os.kill(os.getpid(), 9)
     session.end_step(loss=torch.nan if mistake == "nan" and step == 3 else 1.0)

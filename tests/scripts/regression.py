@@ -18,10 +18,12 @@ if "unseeded" in oddities:
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4)
+history = []
 
 
 def train():
-    loss = model(torch.randn(8, 4)).square().mean().tanh()
+    history.append(0)
+    loss = model(torch.randn(8, 4) + len(history) / 1000 * ("forgetful" in oddities)).square().mean().tanh()
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -32,8 +34,7 @@ def train():
 while "unattached" in oddities:
     train()
 
-forgotten = {} if "forgetful" in oddities else {"scheduler": scheduler}
-session = keepstep.attach(model=model, optimizer=optimizer, **forgotten)
+session = keepstep.attach(model=model, optimizer=optimizer, scheduler=scheduler)
 for step in range(session.step + 1, steps + 1):
     if "slow rank" in oddities or "slow node" in oddities:
         is_slow = dist.get_rank() == 1 and ("slow rank" in oddities or is_first_attempt)

@@ -31,7 +31,9 @@ def test_a_ddp_script_ends_with_the_same_bits_after_kills_a_nan_and_a_stop(scrip
     Path("nan-once").touch()
     assert_same_result(run.complete(), undisturbed)
     assert run.restarts() == [*[("crash", "node0")] * 3, ("anomaly",)] and not run.events("warning")
-    assert run.resumes()[:4] == [(1, "memory"), (4, "memory"), (7, "memory"), (9, "shared")]
+    # The first kill is so early that the run starts anew, and the second goes back two steps for its proof.
+    assert run.resumes()[:3] == [(2, "memory"), (7, "memory"), (9, "shared")]
+    assert [event["last_resume"] for event in run.events("resume_checked")] == ["exact"] * 2 + ["unchecked"] * 3
     assert [row["epoch"] for row in undisturbed.rows()] == [0] * 4 + [1] * 4 + [2] * 4
 
     state = library.load_checkpoint(run.path)

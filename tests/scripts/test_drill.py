@@ -8,7 +8,16 @@ pytestmark = [pytest.mark.scripts, pytest.mark.usefixtures("script_run")]
 
 
 def drill(*args, code):
-    return keepstep("drill", "train.device=cpu", "launcher.procs_per_node=2", "--", "regression.py", *args, code=code)
+    return keepstep(
+        "drill",
+        "train.device=cpu",
+        "launcher.procs_per_node=2",
+        "recovery.hang_timeout=5s",
+        "--",
+        "regression.py",
+        *args,
+        code=code,
+    )
 
 
 @pytest.mark.slow
@@ -21,8 +30,8 @@ def test_a_long_script_is_rehearsed_for_a_few_dozen_steps(tmp_path):
 
 def test_state_that_is_not_attached_is_found():
     output = drill("10", "forgetful", code=1)
-    assert output.count(" ok\n") == 5 and "They differ first in optimizer at step 4, on rank 0." in output
-    assert "Two undisturbed runs are the same" in output
+    assert output.count(" ok\n") == 5 and "They differ first in model, optimizer at step 2, on rank 0." in output
+    assert "Two undisturbed runs are the same" in output and " inexact " in output and "keepstep.variables" in output
 
 
 @pytest.mark.slow

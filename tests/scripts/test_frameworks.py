@@ -36,10 +36,10 @@ def assert_same_outputs(folder, other):
 def test_trainer_ends_as_under_torchrun_after_kills_in_mid_epoch_and_on_its_edge(script_run):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     subprocess.run([*torchrun, "--nproc-per-node=2", "tiny_llm.py", "trainer", "stock"], check=True)
-    run = with_kills(script_run(*ARGS, "tiny_llm.py", "trainer", "killed"), (3, 5, 11, 13)).complete()
+    run = with_kills(script_run(*ARGS, "tiny_llm.py", "trainer", "killed"), (4, 5, 11, 13)).complete()
     assert_same_outputs("killed", "stock")
-    # The last kill is in `finish`, after early stopping has ended the training.
-    assert run.resumes() == [(step, "memory") for step in (2, 4, 10, 12)] and not run.events("warning")
+    # The first resume goes back two steps. The last kill is in `finish`, after early stopping has ended the training.
+    assert run.resumes() == [(step, "memory") for step in (1, 4, 10, 12)] and not run.events("warning")
     assert [step for step, row in run.curve().items() if "val_loss" in row] == [4, 8, 12]
     assert [run.curve()[step]["lr"] for step in (8, 9)] == [1e-2, 1e-3]
     logged = json.loads(Path("stock/result.json").read_text())["logs"][1]
@@ -53,7 +53,7 @@ def test_dpo_with_lora_ends_with_the_same_bits_and_saves_only_its_adapter(script
     run = with_kills(script_run(*ARGS, "tiny_llm.py", "dpo", "killed"), (5, 6, 8)).complete()
     assert_same_result(run, undisturbed)
     assert_same_outputs("killed", "undisturbed")
-    assert [step for step, _ in run.resumes()] == [4, 5, 7] and "rewards/margins" in run.rows()[-1]
+    assert [step for step, _ in run.resumes()] == [2, 5, 7] and "rewards/margins" in run.rows()[-1]
     saved = library.load_checkpoint(run.path)["model"]
     assert len(saved) == 4 and all(".lora_" in name for name in saved)
 
@@ -78,9 +78,9 @@ def test_trainer_goes_on_to_its_last_step_on_fewer_ranks(script_run):
 @pytest.mark.slow
 def test_an_accelerate_loop_ends_with_the_same_bits_and_exports_its_model(script_run):
     undisturbed = script_run(*ARGS, "accelerated.py").complete()
-    run = with_kills(script_run(*ARGS, "accelerated.py"), (3, 5, 8)).complete()
+    run = with_kills(script_run(*ARGS, "accelerated.py"), (4, 5, 8)).complete()
     assert_same_result(run, undisturbed)
-    assert [step for step, _ in run.resumes()] == [2, 4, 7] and not run.events("warning")
+    assert [step for step, _ in run.resumes()] == [1, 4, 7] and not run.events("warning")
     sums = [row["sum_of_targets"] for row in undisturbed.rows()]
     assert [sum(sums[first : first + 4]) for first in (0, 4, 8)] == [2 - 2**-27] * 3  # each sample once in an epoch
 

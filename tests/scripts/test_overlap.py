@@ -42,5 +42,5 @@ def test_a_killed_script_ends_with_the_same_bits(script_run, device, overlaps):
     run.plant(saboteurs.at_a_step("True", SEALED, "step_computed"))
     run.plant(saboteurs.at_a_step("step == 4 and once()", KILL, "step_computed"))
     assert_same_result(run.complete(), undisturbed)
-    assert run.resumes() == [(3, "memory")]
+    assert run.resumes() == [(1, "memory")] and run.status()["last_resume"] == "exact"
     assert any("has no effect" in warning["text"] for warning in run.events("warning")) == (device == "cpu")

@@ -11,7 +11,7 @@ from keepstep.attached.data import dealing, indexed, migration
 from keepstep.attached.data.dealing import Seen
 from keepstep.attached.data.digest import digest
 from keepstep.attached.data.indexed import IndexedReader
-from keepstep.attached.data.reader import Place, Reader
+from keepstep.attached.data.reader import Place, Reader, make_lazy_generators
 from keepstep.attached.data.sequence import SequenceReader
 from keepstep.attached.data.stream import StreamReader
 from keepstep.errors import UserError
@@ -60,7 +60,7 @@ class Batches:
             "epoch": self.epoch,
             "taken": self.taken,
             "type": type(self.loader).__name__,
-            "reader": self._reader.state(self.taken),
+            "reader": self._reader.state(self.taken if self._pass else None),
             "own": generators.to_text(self._reader.generators.get_own()),
             "shape": tuple(self._shape),
             "seen": self._seen.bits if self._seen else None,
@@ -189,6 +189,7 @@ class Batches:
 
 def _restore_own_generators(reader: Reader, place: Place) -> None:
     """Between two passes. A generator with another seed was made for the coming pass, and stays as it is."""
+    make_lazy_generators(reader, place.own)
     present = reader.generators.get_own()
     same = {name for name, state in place.own.items() if generators.has_same_seed(state, present.get(name, state))}
     reader.generators.set({name: place.own[name] for name in same})

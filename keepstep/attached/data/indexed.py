@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from keepstep.attached import generators
-from keepstep.attached.data.reader import Place
+from keepstep.attached.data.reader import Place, make_lazy_generators
 from keepstep.attached.data.workers import Workers
 from keepstep.attached.generators import Generators, States
 
@@ -50,6 +50,7 @@ class IndexedReader:
 
     def read(self, place: Place) -> Iterator[tuple[Any, Any]]:
         saved = json.loads(place.saved.get("states", "{}"))
+        make_lazy_generators(self, place.own)
         self._first = self._first_to_load(place.taken)
         self._replayed = {int(number): states for number, states in saved.get("before", {}).items()}
         self._loop_states = generators.global_states() | place.own if place.taken else {}
@@ -67,8 +68,8 @@ class IndexedReader:
             yield batch, self._indices.pop(number)
         self._has_ended, self._indices = True, {}
 
-    def state(self, taken: int) -> dict[str, Any]:
-        if self._has_ended:
+    def state(self, taken: int | None) -> dict[str, Any]:
+        if taken is None:
             workers = self._workers.latest_states() if self._workers and self._has_workers_running else []
             return {"states": generators.to_text({"workers": workers})}
         workers = self._first_worker_states

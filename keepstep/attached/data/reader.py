@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from keepstep.attached import generators
 from keepstep.attached.generators import Generators, States
 
 
@@ -23,5 +24,12 @@ class Reader(Protocol):
     def read(self, place: Place) -> Iterator[tuple[Any, Any]]:
         """Yields the rest of a pass: each batch, and what identifies its samples, or None if that is not known."""
 
-    def state(self, taken: int) -> dict[str, Any]:
-        """What `read` needs in order to go on after `taken` batches of this pass, or with the next if it has ended."""
+    def state(self, taken: int | None) -> dict[str, Any]:
+        """What `read` needs in order to go on after `taken` batches of this pass. None: with the next pass."""
+
+
+def make_lazy_generators(reader: Reader, states: States) -> None:
+    """Loads one batch if the loader lacks one of these generators. A collator may make its own at its first batch."""
+    if states.keys() - reader.generators.get().keys():
+        with generators.preserved():
+            next(iter(getattr(reader.loader, "base_dataloader", reader.loader)), None)

@@ -32,7 +32,7 @@ class SequenceReader:
         for item in itertools.islice(items, place.taken, None):
             yield item, digest(item, with_floats=False)  # floats may hold noise that was added to the same samples
 
-    def state(self, taken: int) -> dict[str, Any]:
+    def state(self, taken: int | None) -> dict[str, Any]:
         if self._order is None:
             self._order = np.array(_digests(self._items), np.uint64).tobytes()
         return {"order": self._order}

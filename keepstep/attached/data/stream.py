@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from keepstep.attached import generators
-from keepstep.attached.data.reader import Place
+from keepstep.attached.data.reader import Place, make_lazy_generators
 from keepstep.attached.generators import Generators, States
 
 _END = object()
@@ -44,7 +44,7 @@ class StreamReader:
         untouched = [name for name in now if generators.to_text(now[name]) == generators.to_text(self._forked[name])]
         self.generators.set({name: self._private[name] for name in untouched})
 
-    def state(self, taken: int) -> dict[str, Any]:
+    def state(self, taken: int | None) -> dict[str, Any]:
         states = {"start": self._start, "forked": self._forked, "private": self._private}
         position = self.loader.state_dict() if _is_stateful(self.loader) else None
         return {"states": generators.to_text(states)} | ({"position": position} if position else {})
@@ -58,6 +58,7 @@ class StreamReader:
 
     def _resume(self, place: Place) -> Iterator[Any]:
         saved = json.loads(place.saved.get("states", "{}"))
+        make_lazy_generators(self, place.own if "position" in place.saved else saved.get("start", {}))
         self.generators.set(saved.get("start", {}))
         if position := place.saved.get("position"):
             self._start, self._forked, self._private = saved["start"], saved["forked"], saved["private"]

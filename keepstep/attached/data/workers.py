@@ -5,11 +5,13 @@ Workers load ahead of the training loop, so each keeps its states after its last
 
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
+from keepstep.attached import generators
 from keepstep.attached.generators import Generators, States
 
 _MOST_BYTES = 2**17  # of one worker's states. That is enough for about twenty generators.
@@ -20,6 +22,7 @@ class Workers:
 
     def __init__(self, loader: Any) -> None:
         self._init, self._collate = loader.worker_init_fn, loader.collate_fn
+        self._is_batched = loader.batch_sampler is not None
         self._depth = loader.prefetch_factor + 4
         self._ring = torch.zeros(loader.num_workers, self._depth, _MOST_BYTES, dtype=torch.uint8).share_memory_()
         self._done = torch.zeros(loader.num_workers, dtype=torch.int64).share_memory_()  # batches, by worker
@@ -42,8 +45,10 @@ class Workers:
         info = get_worker_info()
         assert info
         self._worker, self._generators = worker, Generators(dataset=info.dataset, collate=self._collate)
-        if self.first_states:
-            self._generators.set(self.first_states[worker] or {})
+        if states := self.first_states and self.first_states[worker]:
+            if states.keys() - generators.global_states().keys():
+                self._make_lazy_generators(info.dataset)
+            self._generators.set(states)
         self._write()
 
     def collate(self, samples: Any) -> Any:
@@ -51,6 +56,11 @@ class Workers:
         self._done.numpy()[self._worker] += 1
         self._write()
         return batch
+
+    def _make_lazy_generators(self, dataset: Any) -> None:
+        """A data set or a collator may make its generator at its first batch in each process, as transformers' does."""
+        with suppress(Exception):  # 0 may be no index of this data set
+            self._collate([dataset[0]] if self._is_batched else dataset[0])
 
     def _write(self) -> None:
         data = pickle.dumps(self._generators.get())

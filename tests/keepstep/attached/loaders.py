@@ -1,5 +1,6 @@
 """Loaders of every kind that `session.batches` resumes. Each has 11 samples, whose whole part is their index."""
 
+import os
 import random
 
 import datasets
@@ -39,12 +40,13 @@ def set_offset(worker):
 
 
 class Collator:
-    """Makes its generator at its first batch, as transformers' does."""
+    """Makes its generator at its first batch in each process, as transformers' does."""
 
-    generator = None
+    pid = None
 
     def __call__(self, samples):
-        self.generator = self.generator or torch.Generator().manual_seed(7)
+        if self.pid != os.getpid():
+            self.pid, self.generator = os.getpid(), torch.Generator().manual_seed(7)
         return torch.tensor(samples) + torch.rand((), generator=self.generator) / 100
 
 

@@ -84,7 +84,7 @@ def test_a_pass_goes_on_after_any_batch_with_the_same_draws(name):
         assert list(rest) == seen[taken + 1 :]
         assert bool(warnings) == (name in STREAMS)
         if name in ("shuffled", "accelerate") and taken == 9:
-            assert loader.dataset.loaded == 5 + 11
+            assert loader.dataset.loaded == 2 + 5 + 11  # the first batch makes the collator's generator
     seed(0)
     loader = LOADERS[name]()
     assert list(trained(new_batches(again).passes(loader, 3))) == seen[12:]
@@ -102,6 +102,15 @@ def test_a_snapshot_between_two_passes_keeps_the_loaders_own_state(name):
     assert list(trained(new_batches(state).passes(loader, 2))) == expected
 
 
+def test_a_pass_that_a_framework_ends_after_its_last_batch_is_over():
+    batches, loader = new_batches(), INDEXED["accelerate"]()
+    list(itertools.islice(trained(batches.rest_of_epoch(loader)), 6))
+    batches.end_epoch()
+    state = snapshot(batches)
+    expected = list(trained(batches.rest_of_epoch(loader)))
+    assert list(trained(new_batches(state).rest_of_epoch(INDEXED["accelerate"]()))) == expected
+
+
 def test_a_loop_that_is_left_goes_on_and_the_script_can_still_read_its_loader():
     seed(0)
     expected = list(map(values, plain_passes(INDEXED["persistent"]())))
@@ -109,6 +118,22 @@ def test_a_loop_that_is_left_goes_on_and_the_script_can_still_read_its_loader():
     batches, loader = new_batches(), INDEXED["persistent"]()
     assert [values(next(batches.passes(loader, 2))) for _ in range(12)] == expected
     assert sorted(int(value) for batch in loader for value in batch) == list(range(11))
+
+
+@pytest.mark.parametrize("name", ["shuffled", "workers", "accelerate"])
+@pytest.mark.parametrize("steps", [3, 6])
+def test_a_batch_that_ended_the_loop_is_given_again(name, steps):
+    seed(0)
+    expected = list(trained(new_batches().passes(INDEXED[name](), 2)))
+    seed(0)
+    rest = (batches := new_batches()).passes(INDEXED[name](), 2)
+    list(itertools.islice(trained(rest), steps))
+    batches.drawn.clear()
+    next(rest)
+    batches.give_back_last()
+    state, loader = snapshot(batches), INDEXED[name]()
+    list(rest)
+    assert list(trained(new_batches(state).passes(loader, 2))) == expected[steps:]
 
 
 def test_a_list_that_is_shuffled_in_place_gets_its_order_back():

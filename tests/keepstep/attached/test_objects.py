@@ -1,0 +1,82 @@
+"""Variables, optimizers' settings, and the look for objects that are not attached."""
+
+import gc
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
+from torch.utils.data import DataLoader
+
+import keepstep
+from keepstep.attached import built, optimizers
+from keepstep.attached.forgotten import Forgotten
+
+
+def test_variables_are_assigned_and_a_parameter_and_a_generator_keep_their_identity():
+    saved = SimpleNamespace(count=3, scale=nn.Parameter(torch.ones(2)), rng=random.Random(1))
+    fresh = {"count": 0, "scale": (scale := nn.Parameter(torch.zeros(2))), "rng": (rng := random.Random(2))}
+    keepstep.variables(fresh, *fresh).load_state_dict(keepstep.variables(saved, *fresh).state_dict())
+    assert (fresh["count"], scale.tolist(), rng.random()) == (3, [1, 1], saved.rng.random())
+
+
+def test_variables_that_cannot_be_restored_are_refused():
+    with pytest.raises(keepstep.UserError, match="function's locals"):
+        keepstep.variables(locals(), "anything")
+    with pytest.raises(keepstep.UserError, match="there is no 'count' yet"):
+        keepstep.variables({"other": 1}, "count")
+
+
+def test_optimizer_state_follows_names_into_other_groups():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    first, second, third = model.parameters()
+    old = torch.optim.Adam([{"params": [first], "lr": 1}, {"params": [second], "lr": 2}])
+    new = torch.optim.Adam([{"params": [third, second]}, {"params": [first]}])
+    model(torch.randn(1, 2)).sum().backward()
+    old.step()
+    names = [optimizers.parameter_names({"model": model, "optimizer": each}) for each in (old, new)]
+    optimizers.load(new, old.state_dict(), optimizers.positions(*names)["optimizer"])
+    torch.testing.assert_close([new.state[first], new.state[second]], [old.state[first], old.state[second]])
+    assert third not in new.state and [group["lr"] for group in new.param_groups] == [2, 1]
+
+
+def test_a_setting_that_is_built_anew_wins_over_the_saved_one():
+    def build(lr, steps):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr)
+        objects = {"optimizer": optimizer, "scheduler": CosineAnnealingLR(optimizer, steps)}
+        return objects, json.loads(json.dumps(built.settings_of(objects)))
+
+    (old, then), (new, now) = build(1.0, 2), build(0.1, 4)
+    old["optimizer"].step()
+    old["scheduler"].step()
+    for name, obj in new.items():
+        obj.load_state_dict(old[name].state_dict())
+        assert not list(built.apply_changes(obj, then[name], then[name]))
+        assert list(built.apply_changes(obj, then[name], now[name]))
+    scheduler = new["scheduler"]
+    assert new["optimizer"].param_groups[0]["lr"] == pytest.approx(0.05)
+    assert (scheduler.T_max, scheduler.base_lrs, scheduler.last_epoch) == (4, [0.1], 1)
+
+
+def test_only_what_trains_and_is_not_saved_is_adopted_or_refused():
+    gc.collect()  # other tests' objects
+    model, teacher, backbone = nn.Linear(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2)
+    parts = SimpleNamespace(optimizers=[torch.optim.Adam(model.parameters())])
+    schedule = StepLR(parts.optimizers[0], 1)
+    forgotten = Forgotten({"model": model, "schedule": schedule})
+    forgotten.watch(0, {})
+    assert list(forgotten.adopted) == ["schedule.optimizer"]
+
+    probe = torch.optim.Adam(nn.Linear(2, 2).parameters())  # as in an evaluation
+    second = torch.optim.Adam(model.parameters())
+    loader = DataLoader(range(4), num_workers=1, persistent_workers=True)
+    model(teacher(backbone(torch.randn(4, 2)))).sum().backward()
+    probe.step()
+    second.step()
+    (changed,) = forgotten.changed_modules(1).values()
+    assert list(changed.state_dict()) == ["running_mean", "running_var", "num_batches_tracked"]
+    (certain,), (possible,) = forgotten.look_after_first_step(None)
+    assert "optimizer=second" in certain and "persistent_workers" in possible and loader
