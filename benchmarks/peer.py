@@ -19,6 +19,7 @@ parser.add_argument("out", type=Path)
 parser.add_argument("--precision", default="bf16")
 parser.add_argument("--save-every", type=int, default=0)
 parser.add_argument("--attach", action="store_true")
+parser.add_argument("--large", action="store_true", help="ten times the parameters")
 parser.add_argument("--compile", action="store_true")
 parser.add_argument("--lora", help="the folder of the model to adapt")
 parser.add_argument("--liger", action="store_true")
@@ -46,6 +47,8 @@ dist.init_process_group(backend, store=dist.PrefixStore(str(attempt), store), ra
 text = Path(sysconfig.get_path("stdlib"), "argparse.py").read_bytes()[: 256 * 320] * (length // 256)
 rows = [{"input_ids": ids, "labels": ids} for ids in torch.tensor(list(text)).view(-1, length)]
 shape = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 6, "intermediate_size": 1024}
+if flags.large:
+    shape = {"hidden_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 16, "intermediate_size": 3072}
 shape |= {"vocab_size": 257, "use_cache": False}
 if flags.lora:
     from peft import LoraConfig, get_peft_model

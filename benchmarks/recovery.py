@@ -19,7 +19,11 @@ _SLOW_STORAGE = 'faults.at("copy")(lambda tier, part: time.sleep(40))'
 
 
 def time_lost(run: Run) -> float:
-    """The mean over kills that are spread evenly over a step: when the next step ends, less when it would have."""
+    return statistics.mean(times_lost(run))
+
+
+def times_lost(run: Run) -> list[float]:
+    """For each of some kills that are spread evenly over a step: when the next step ends, less when it would have."""
     rows, losses = run.rows(6), []
     pace = statistics.median(b["time"] - a["time"] for a, b in itertools.pairwise(rows[1:]))
     for kill in range(KILLS):
@@ -29,7 +33,7 @@ def time_lost(run: Run) -> float:
         while (rows := run.rows(0))[-1]["attempt"] == last["attempt"] or rows[-1]["step"] <= last["step"]:
             run.pause(0.05)
         losses.append(rows[-1]["time"] - last["time"] - pace * (rows[-1]["step"] - last["step"]))
-    return statistics.mean(losses)
+    return losses
 
 
 def killed() -> bool:

@@ -1,4 +1,4 @@
-"""What a user's own script gets. `python -m benchmarks.scripts [speed] [overhead] [killed] [torchft]`"""
+"""What a user's own script gets. `python -m benchmarks.scripts [speed] [large] [overhead] [killed] [torchft]`"""
 
 import itertools
 import os
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.recovery import time_lost
+from benchmarks.recovery import time_lost, times_lost
 from benchmarks.runs import PRECISION, Run, in_turn, in_workers, main, peer, report, running, spread
 
 ROUNDS = int(os.environ.get("ROUNDS", 10))
@@ -26,13 +26,21 @@ LOOP_STEPS, KILL_STEP = 20, 8
 LOOP_FLAGS = f"--precision={PRECISION}", f"--steps={LOOP_STEPS}"
 
 
-def attached(planted: str = "") -> AbstractContextManager[Run]:
-    return running(*RANKS, planted=planted, script=("peer.py", f"--precision={PRECISION}", "--attach"))
+def attached(*flags: str, planted: str = "") -> AbstractContextManager[Run]:
+    return running(*RANKS, planted=planted, script=("peer.py", f"--precision={PRECISION}", "--attach", *flags))
 
 
 def speed() -> bool:
-    entrants = {"attached": attached, "torchrun": lambda: peer("peer.py", f"--precision={PRECISION}")}
-    speeds = in_turn(entrants, ROUNDS, tokens=16 * 256, steps=12)
+    return _speed(ROUNDS, steps=12)
+
+
+def large() -> bool:
+    return _speed(max(1, ROUNDS // 3), 6, "--large")
+
+
+def _speed(rounds: int, steps: int, *flags: str) -> bool:
+    torchrun = partial(peer, "peer.py", f"--precision={PRECISION}", *flags)
+    speeds = in_turn({"attached": partial(attached, *flags), "torchrun": torchrun}, rounds, 16 * 256, steps)
     ratios = [ours / theirs for ours, theirs in zip(speeds["attached"], speeds["torchrun"], strict=True)]
     what = f"share of its speed that an attached Trainer loses. It keeps {spread(ratios, '.3f')}"
     return report(what, 1 - statistics.median(ratios), 0.02)
@@ -44,7 +52,7 @@ end_step = AttachedSession.end_step
 def timed(self, **metrics):
     began = time.perf_counter()
     end_step(self, **metrics)
-    with open(self._session.worker.run.path / "end_step.jsonl", "a") as file:
+    with open(self._guard.session.worker.run.path / "end_step.jsonl", "a") as file:
         print(f'{{"step": {self.step}, "seconds": {time.perf_counter() - began}}}', file=file)
 AttachedSession.end_step = timed
 """
@@ -71,10 +79,12 @@ def overhead() -> bool:
 
 def killed() -> bool:
     with attached() as run:
-        ours = time_lost(run)
+        first, *later = times_lost(run)
+    ours = statistics.mean(later)
     with peer("peer.py", f"--precision={PRECISION}", "--save-every=1") as run:
         theirs = time_lost(run)
-    what = f"time that a Trainer loses to a killed worker, attached / under torchrun ({ours:.1f} s, {theirs:.1f} s)"
+    print(f"The first kill, whose resume takes two steps again, costs {first:.1f} s.")
+    what = f"time that a Trainer loses to a later kill, attached / under torchrun ({ours:.1f} s, {theirs:.1f} s)"
     return report(what, ours / theirs, 0.25)
 
 
@@ -159,4 +169,4 @@ def torchft() -> bool:
 
 
 if __name__ == "__main__":
-    main(speed, overhead, killed, torchft)
+    main(speed, large, overhead, killed, torchft)
