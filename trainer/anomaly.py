@@ -8,7 +8,6 @@ from torch import Tensor
 from keepstep.protocol import messages
 from keepstep.protocol.client import AlreadyReported
 from keepstep.session import WorkerContext
-from keepstep.trainer.config import Config
 from keepstep.trainer.config.dims import ParallelDims
 from keepstep.trainer.data.batches import Batch, Batches
 from keepstep.trainer.model.loss import IGNORE
@@ -24,17 +23,18 @@ class Anomaly(AlreadyReported):
 
 
 class AnomalyDetector:
-    def __init__(self, config: Config, engine: Engine, worker: WorkerContext) -> None:
+    def __init__(
+        self, spike: float, dims: ParallelDims, procs_per_node: int, engine: Engine, worker: WorkerContext
+    ) -> None:
         self._engine, self._world, self._client = engine, worker.world, worker.client
-        self._spike_rise = config.recovery.spike
+        self._spike_rise, self._dims = spike, dims
         self._losses = deque[float](worker.start.losses, _HISTORY[-1])
         self._suspect = worker.start.suspect  # the first sample of the batch that ended the last attempt
         self._accepted = worker.start.accepted
         # A share is one data-parallel rank's part of a batch. Shifting the shares by this many data-parallel ranks
         # moves each to another node, or to another GPU if the run has one node.
-        shares_on_a_node = max(1, config.resolved.procs_per_node // (config.parallel.tp * config.parallel.cp))
+        shares_on_a_node = max(1, procs_per_node // (dims.tp * dims.cp))
         self._shift = shares_on_a_node if worker.start.nodes > 1 else 1
-        self._dims = ParallelDims.of(config, worker.world.size)
         self._fastest = math.inf
         if self._suspect is not None:
             engine.meters.watch_gradients()

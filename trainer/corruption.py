@@ -112,7 +112,7 @@ class CorruptionDetector:
         return self._gather(sums)
 
     def _run(self, step: int, batch: Batch) -> None:
-        seed_rounding(self._config, step)
+        seed_rounding(self._config.precision, step)
         self._engine.backward(batch)
 
     def _compared(self, passes: dict[int, list[list[int]]], everything: bool = False) -> Checksums:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keepstep.trainer.config import Config
 from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.data.batches import Batch
 from keepstep.trainer.external.wrapper import ExternalModel
@@ -16,9 +15,9 @@ from keepstep.world import World
 
 
 class ExpertMetrics:
-    def __init__(self, config: Config, engine: Engine, world: World) -> None:
-        self._model, self._survey = engine.model, config.resolved.survey or Survey()
-        self._counts = world.rank % config.parallel.tp == 0  # a tensor group's ranks are alike, so only one counts
+    def __init__(self, survey: Survey | None, tp: int, engine: Engine, world: World) -> None:
+        self._model, self._survey = engine.model, survey or Survey()
+        self._counts = world.rank % tp == 0  # a tensor group's ranks are alike, so only one counts
         self.own: Tensor | list[float] = []  # this rank's summed balancing loss, then each router's count by expert
 
     @contextmanager

@@ -51,7 +51,7 @@ def _generate(
     texts, going = [[*prompt] for prompt in prompts], set(range(len(prompts)))
     for _ in range(config.eval.max_new_tokens):
         worker.client.mark("evaluation")
-        following = _next_tokens(config, engine, worker, texts, shape)
+        following = _next_tokens(config.parallel.pp, engine, worker, texts, shape)
         for number in sorted(going):
             if following[number] in config.resolved.stop_tokens:
                 going.remove(number)
@@ -65,7 +65,7 @@ def _generate(
 
 
 def _next_tokens(
-    config: Config, engine: Engine, worker: WorkerContext, texts: list[list[int]], shape: tuple[int, int, int]
+    pp: int, engine: Engine, worker: WorkerContext, texts: list[list[int]], shape: tuple[int, int, int]
 ) -> list[int]:
     """The likeliest token after each text, on all ranks."""
     world, model = worker.world, engine.model
@@ -82,5 +82,5 @@ def _next_tokens(
     model.on_hidden = choose
     engine.evaluate(Batch(inputs, torch.full_like(inputs, IGNORE), 1, range(0)))
     model.on_hidden = None
-    speaks = world.rank == world.size - world.size // config.parallel.pp  # the first rank of the last stage
+    speaks = world.rank == world.size - world.size // pp  # the first rank of the last stage
     return [int(token) for token in world.sum_over_ranks(torch.cat(chosen) if speaks else [0.0] * places.numel())]

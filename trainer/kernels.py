@@ -8,7 +8,7 @@ import torch
 
 from keepstep.run import files, storage
 from keepstep.run.folder import RunFolder
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Train
 from keepstep.utils.threads import background
 from keepstep.world import World
 
@@ -20,12 +20,14 @@ _READ_SECONDS = 30
 class Kernels:
     """Loads and saves compiled kernels. This is only a cache: if a read or write fails, torch compiles again."""
 
-    def __init__(self, config: Config, run: RunFolder, world: World, fetched: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, train: Train, procs_per_node: int, run: RunFolder, world: World, fetched: Mapping[str, str] | None = None
+    ) -> None:
         """`fetched` maps a cache file's name to this node's local copy, if it has one."""
         self._writes = self._loaded = False
-        if config.train.compiles(world.device.type == "cuda"):
+        if train.compiles(world.device.type == "cuda"):
             self._path = run.compiled / f"{torch.__version__}-{_target(world.device)}.bin"
-            self._writes = world.size - world.rank <= config.resolved.procs_per_node  # the last node's workers
+            self._writes = world.size - world.rank <= procs_per_node  # the last node's workers
             nearest = Path((fetched or {}).get(self._path.name, self._path))
             try:
                 saved = storage.within(_READ_SECONDS, nearest.read_bytes)

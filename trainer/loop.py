@@ -3,8 +3,9 @@
 from keepstep.session import Session
 from keepstep.trainer.anomaly import AnomalyDetector
 from keepstep.trainer.config import Config, length
+from keepstep.trainer.config.dims import ParallelDims
 from keepstep.trainer.corruption import CorruptionDetector
-from keepstep.trainer.data import order
+from keepstep.trainer.data import held_out, order
 from keepstep.trainer.data.batches import Batches
 from keepstep.trainer.evaluation import BestStep, Evaluator
 from keepstep.trainer.expert_metrics import ExpertMetrics
@@ -22,11 +23,13 @@ def train(config: Config, engine: Engine, session: Session, data: Batches, kerne
     position = order.from_plain(session.step, session.progress.samples, session.progress.loop)
     end = length.end(config, position.point)
     batches = data.after(position, worker.start.skipped)
-    detector = AnomalyDetector(config, engine, worker)
+    dims = ParallelDims.of(config, world.size)
+    detector = AnomalyDetector(config.recovery.spike, dims, config.resolved.procs_per_node, engine, worker)
     corruption = CorruptionDetector(config, engine, data, session, end.step)
     evaluator, best = Evaluator(config, engine, data, worker), BestStep(config, session)
-    monitor, mix = Monitor(config, worker), MixMetrics(config, engine, worker)
-    experts = ExpertMetrics(config, engine, world)
+    monitor = Monitor(config.monitor, config.flops_per_token, config.data.seq_len, worker)
+    mix = MixMetrics(held_out.names_by_fingerprint(config), bool(config.data.stages), dims.tp, engine, worker)
+    experts = ExpertMetrics(config.resolved.survey, dims.tp, engine, world)
 
     target_met = None
     # An attempt may have died after saving a step that met the target loss, but before reporting that.
@@ -44,10 +47,10 @@ def train(config: Config, engine: Engine, session: Session, data: Batches, kerne
         detector.retry_if_suspect(step, batch, data)
 
         with corruption.checking(step, batch), mix.measuring(batch), experts.measuring():
-            seed_rounding(config, step)
+            seed_rounding(config.precision, step)
             own_loss = engine.backward(batch)
 
-        lr = rate_at(config, position.point, end)
+        lr = rate_at(config.optim, config.resolved, config.batch_tokens, position.point, end)
         session.wait_for_snapshot()
         # All ranks have the same norm, so the sum takes only rank 0's.
         norm = engine.update(lr) * float(world.rank == 0)

@@ -7,21 +7,17 @@ import torch
 from torch import Tensor
 
 from keepstep.session import WorkerContext
-from keepstep.trainer.config import Config
-from keepstep.trainer.data import held_out, samples
 from keepstep.trainer.data.batches import Batch
 from keepstep.trainer.data.order import Position
 from keepstep.trainer.parallel.engine import Engine
 
 
 class MixMetrics:
-    def __init__(self, config: Config, engine: Engine, worker: WorkerContext) -> None:
-        self._config, self._model, self._world, self._client = config, engine.model, worker.world, worker.client
-        self._names: dict[str, str] = {}  # each source's short name, by its fingerprint
-        for (_, data), name in zip(samples.sources_of(config), held_out.source_names(config), strict=True):
-            self._names.setdefault(data, name)
+    def __init__(self, names: dict[str, str], has_stages: bool, tp: int, engine: Engine, worker: WorkerContext) -> None:
+        self._names, self._has_stages = names, has_stages  # `names` has each source's short name, by its fingerprint
+        self._model, self._world, self._client = engine.model, worker.world, worker.client
         # The ranks of a tensor group all have the same losses, and only a pipeline's last stage has any.
-        self._counts = engine.model.last and worker.world.rank % config.parallel.tp == 0
+        self._counts = engine.model.last and worker.world.rank % tp == 0
         self.own_losses: Tensor | list[float] = []  # this rank's summed loss from each source, if there are several
 
     @contextmanager
@@ -44,7 +40,7 @@ class MixMetrics:
         """The metrics, from `own_losses` summed over the ranks. Also logs an event when a data stage begins."""
         assert batch.draw
         row: dict[str, float] = {"tokens": batch.draw.after.tokens, "global_batch": len(batch.samples)}
-        if self._config.data.stages:
+        if self._has_stages:
             row["stage"] = batch.draw.after.stage
             if batch.draw.begins_stage and self._world.rank == 0:
                 self._announce_stage(batch.draw.after)

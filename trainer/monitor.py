@@ -8,7 +8,7 @@ import torch
 
 from keepstep.protocol import messages
 from keepstep.session import WorkerContext
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Monitor as Settings
 from keepstep.trainer.data.batches import Batch
 from keepstep.utils.stopwatch import Lap
 
@@ -20,18 +20,18 @@ _PEAKS |= {"NVIDIA B200": 2250, "NVIDIA B300": 2250}
 
 
 class Monitor:
-    def __init__(self, config: Config, worker: WorkerContext) -> None:
+    def __init__(self, settings: Settings, flops_per_token: int, seq_len: int, worker: WorkerContext) -> None:
         world = worker.world
-        self._config, self._run, self._world, self._client = config, worker.run, world, worker.client
+        self._settings, self._run, self._world, self._client = settings, worker.run, world, worker.client
         self._gpu = world.device.type == "cuda"
         name = torch.cuda.get_device_name(world.device) if self._gpu else ""
-        self._peak = config.monitor.peak_tflops or next((rate for key, rate in _PEAKS.items() if key in name), None)
-        self._sequence_flops = config.flops_per_token * config.data.seq_len
+        self._peak = settings.peak_tflops or next((rate for key, rate in _PEAKS.items() if key in name), None)
+        self._seq_len, self._sequence_flops = seq_len, flops_per_token * seq_len
         self._window: list[list[float]] = []
         self._profiler: Any = None
 
     def begin(self, step: int) -> None:
-        if step in self._config.monitor.profile_steps and self._world.rank in self._config.monitor.profile_ranks:
+        if step in self._settings.profile_steps and self._world.rank in self._settings.profile_ranks:
             self._profiler = torch.profiler.profile(record_shapes=True)
             self._profiler.start()
 
@@ -52,7 +52,7 @@ class Monitor:
         )
         speed = {"tokens_per_s": batch.tokens / seconds, "seconds": seconds, "mfu": mfu}
         if batch.positions is not None:  # in fine-tuning, tokens_per_s counts only the trained tokens
-            speed["all_tokens_per_s"] = len(batch.samples) * self._config.data.seq_len / seconds
+            speed["all_tokens_per_s"] = len(batch.samples) * self._seq_len / seconds
         return speed | {key: round(value, 6) for key, value in (split | {"memory_gib": peak, "free_gib": free}).items()}
 
     def _memory(self) -> tuple[float, float]:

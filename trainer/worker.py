@@ -49,7 +49,8 @@ def _train(config: Config, worker: WorkerContext) -> None:
     session = Session(worker, engine, settings, engine.meters.stopwatch)
     initialize = partial(restore.initial_state, config, worker.run, worker.client.waiter)
     data = Batches(config, world, worker.client.waiter)
-    kernels = Kernels(config, worker.run, world, worker.placement.kernels)  # first, since restoring may compile
+    # Load the cached kernels first, since restoring may compile.
+    kernels = Kernels(config.train, config.resolved.procs_per_node, worker.run, world, worker.placement.kernels)
     own_state = restore.OwnState(config, engine, data, worker)
     session.restore(initialize, own_state.load)
     session.checkpoints.loaded_slot, own_state.slot = own_state.slot, None

@@ -5,7 +5,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 
 from keepstep.run.folder import RunFolder
-from keepstep.trainer.config import Config, Train
+from keepstep.trainer.config import Train
 from keepstep.trainer.kernels import Kernels
 from keepstep.world import World
 from tests.ranks import on_ranks
@@ -17,7 +17,7 @@ def hits(run):
     counters.clear()
     others = set(threading.enumerate())
     with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
-        kernels = Kernels(Config(train=Train(compile=True)), run, World(0, 1, torch.device("cpu")))
+        kernels = Kernels(Train(compile=True), 1, run, World(0, 1, torch.device("cpu")))
         assert torch.equal(torch.compile(lambda x: x @ x)(torch.eye(3)), torch.eye(3))
         kernels.keep()
     for thread in set(threading.enumerate()) - others:

@@ -41,7 +41,7 @@ def _measure(world, config, compiled):
         world=world, client=client, run=SimpleNamespace(tokenizer=samples.tokenizer_folder(config))
     )
     engine, rows = fresh(world, config), []
-    metrics = MixMetrics(config, engine, worker)
+    metrics = MixMetrics(held_out.names_by_fingerprint(config), False, config.parallel.tp, engine, worker)
     for batch in itertools.islice(Batches(config, world).after(Position()), 2):
         with metrics.measuring(batch):
             engine.backward(batch)

@@ -251,6 +251,10 @@ class Config(LaunchConfig):
         return self.train.steps
 
     @property
+    def batch_tokens(self) -> int:
+        return self.train.global_batch * self.data.seq_len
+
+    @property
     def parameters(self) -> int:
         return self.resolved.survey.parameters if self.resolved.survey else self.model.parameters
 

@@ -40,6 +40,14 @@ def fingerprint(config: Config, metric: str) -> str:
     return xxhash.xxh3_64_hexdigest(repr([data or split, config.data.seq_len, config.eval.max_samples]).encode())
 
 
+def names_by_fingerprint(config: Config) -> dict[str, str]:
+    """Each source's short name. Of several sources with the same contents, the first gives the name."""
+    names: dict[str, str] = {}
+    for (_, data), name in zip(samples.sources_of(config), source_names(config), strict=True):
+        names.setdefault(data, name)
+    return names
+
+
 def source_names(config: Config) -> list[str]:
     """A short name for each of `samples.sources_of`, distinct from the others and from the names in eval.sets."""
     paths = [_plain_path(path) for path, _ in samples.sources_of(config)]

@@ -7,22 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from keepstep.trainer.config import Config, Precision
-from keepstep.trainer.config.shape import Adapter
+from keepstep.trainer.config import Precision
+from keepstep.trainer.config.shape import Adapter, Model
 from keepstep.trainer.model import nf4
 from keepstep.trainer.model.keys import LARGEST, draw, mix
 
 TENSORS = (".lora_A", ".lora_B", "_rows.delta")  # how the names of an adapter's own tensors end
 
 
-def adapt(model: Any, config: Config) -> None:
-    """Adds the config's adapter to our decoder, before its weights are loaded."""
-    adapter, shape = config.adapter, config.model
+def adapt(model: Any, shape: Model, adapter: Adapter, precision: Precision) -> None:
+    """Adds the adapter to our decoder, before its weights are loaded."""
     if adapter.kind == "none":
         return
     # A pipeline stage may lack the embedding or the head.
     tables = {name: table for name in shape.tables if (table := getattr(model, name))}
-    freeze(model, config.precision, but=[tables[name] for name in adapter.whole_tables(shape) if name in tables])
+    freeze(model, precision, but=[tables[name] for name in adapter.whole_tables(shape) if name in tables])
     replace_linears(model.blocks, list(shape.linears), adapter, Adapted)
     for name in adapter.row_tables(shape):
         if name in tables:

@@ -2,17 +2,16 @@
 
 import math
 
-from keepstep.trainer.config import Config, Optim
+from keepstep.trainer.config import Optim, Resolved
 from keepstep.trainer.config.length import Point
 
 
-def rate_at(config: Config, point: Point, end: Point) -> float:
-    """The learning rate of the step that ends at `point`."""
-    if not config.resolved.budget:
-        return learning_rate(config.optim, point.step, end.step)
+def rate_at(optim: Optim, resolved: Resolved, batch_tokens: int, point: Point, end: Point) -> float:
+    """The learning rate of the step that ends at `point`. `batch_tokens` is the size of a full batch."""
+    if not resolved.budget:
+        return learning_rate(optim, point.step, end.step)
     # Tokens are counted in full batches, so a run with a constant batch gets bitwise the same rates as by steps.
-    unit = config.train.global_batch * config.data.seq_len
-    return _rate(config.optim, point.tokens / unit, config.resolved.warmup_tokens / unit, end.tokens / unit)
+    return _rate(optim, point.tokens / batch_tokens, resolved.warmup_tokens / batch_tokens, end.tokens / batch_tokens)
 
 
 def learning_rate(optim: Optim, step: int, steps: int) -> float:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Config, Precision
 from keepstep.trainer.model import attention_kernel
 from keepstep.trainer.model.decoder import Decoder
 from keepstep.trainer.model.loss import HeadLoss
@@ -50,7 +50,7 @@ def tune(model: LanguageModel, config: Config, device: torch.device) -> None:
         # On a CPU, torch 2.13 cannot compile a DTensor block that recomputes attention.
         options["context_fn"] = _save_attention
     if compiled:
-        _allow_caching(config)
+        _allow_caching(config.precision)
     # Under tensor parallelism our decoder has another loss, left uncompiled.
     if compiled and isinstance(model.loss, HeadLoss):
         model.loss.compile()
@@ -65,7 +65,7 @@ def tune(model: LanguageModel, config: Config, device: torch.device) -> None:
             block.forward = torch.compile(block.forward, fullgraph=fullgraph, dynamic=dynamic)
 
 
-def _allow_caching(config: Config) -> None:
+def _allow_caching(precision: Precision) -> None:
     """Lets AOTAutograd cache our graphs, so that a restart need not trace them again.
 
     It caches no graph that calls an opaque function, unless it is given a cache key for that function. Ours are the
@@ -77,7 +77,7 @@ def _allow_caching(config: Config) -> None:
     functorch.autograd_cache_allow_custom_autograd_functions = True
     for policy in (_save_selected, _save_attention):
         policy.cache_hash = repr((policy.__name__, _MATMULS, _ATTENTION, _REDUCE_SCATTER))  # type: ignore[attr-defined]
-    if config.precision.is_narrow:
+    if precision.is_narrow:
         import torchao
         from torch._inductor import config as inductor
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Config, Precision
 from keepstep.trainer.data.batches import Batch
 from keepstep.trainer.external import building
 from keepstep.trainer.external.wrapper import ExternalModel
@@ -20,7 +20,7 @@ def build(config: Config, layers: range | None = None) -> LanguageModel:
         return building.wrapped(config)
     with torch.device("meta"):
         model = Decoder(config.model, layers)
-    lora.adapt(model, config)
+    lora.adapt(model, config.model, config.adapter, config.precision)
     model.loss = HeadLoss(objective(config.loss))
     return model
 
@@ -54,9 +54,9 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
             setattr(module, name, buffer.to(device))
 
 
-def seed_rounding(config: Config, step: int) -> None:
+def seed_rounding(precision: Precision, step: int) -> None:
     """Seeds the GPU's generator from the step, so that NVFP4's stochastic rounding repeats after a restart."""
-    if config.precision.kind == "nvfp4":
+    if precision.kind == "nvfp4":
         torch.cuda.manual_seed(step)
 
 

@@ -40,7 +40,8 @@ class Replicas:
 
     def allocate(self) -> None:
         models.allocate(self._model, self._world.device)
-        self._working = WorkingWeights(self._model, self._config, self._note_gradient)
+        config = self._config
+        self._working = WorkingWeights(self._model, config.model, config.train, config.precision, self._note_gradient)
         self._buckets = [Bucket(group) for group in _in_backward_order(self._model)]
         self._bucket_of: dict[Tensor, Bucket] = {
             parameter: bucket for bucket in self._buckets for parameter in bucket.parameters

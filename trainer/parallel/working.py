@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from keepstep.trainer.config import Config
+from keepstep.trainer.config import Model, Precision, Train
 from keepstep.trainer.model.decoder import Attention, Decoder
 from keepstep.trainer.model.loss import HeadLoss
 from keepstep.trainer.parallel.models import LanguageModel
@@ -24,18 +24,25 @@ class WorkingWeights:
     The gradient of a working copy is added to its master's gradient.
     """
 
-    def __init__(self, model: LanguageModel, config: Config, on_gradient: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        shape: Model,
+        train: Train,
+        precision: Precision,
+        on_gradient: Callable[[Tensor], None],
+    ) -> None:
         """`on_gradient` is called with a master weight each time that its gradient has been accumulated."""
         self.copies: dict[Tensor, Tensor] = {}  # by master
-        self._dtype = torch.float32 if config.precision.kind == "fp32" else torch.bfloat16
+        self._dtype = torch.float32 if precision.kind == "fp32" else torch.bfloat16
         self._on_gradient = on_gradient
         self._places: list[tuple[nn.Module, str, nn.Parameter]] = []
         # Selective recomputation saves every second matmul, so fusing q, k and v would change what it saves.
-        if isinstance(model, Decoder) and config.train.recompute != "selective":
+        if isinstance(model, Decoder) and train.recompute != "selective":
             for block in model.blocks:
                 self._join_qkv(block.self_attn)
         # A user's model may write to its weights in a forward pass.
-        if self._dtype == torch.bfloat16 and not config.model.custom:
+        if self._dtype == torch.bfloat16 and not shape.custom:
             self._copy_matrices(model)
             self._copy_head(model)
 

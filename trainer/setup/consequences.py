@@ -79,7 +79,8 @@ def _since(run: RunFolder, config: Config, step: int) -> list[str]:
 def _next_rate(config: Config, start: Point) -> float:
     """The learning rate of the step after `start`, or of the last step if the run is complete."""
     end = length.end(config, start)
-    return rate_at(config, length.advance(config, start, to_step=min(start.step + 1, end.step)), end)
+    after = length.advance(config, start, to_step=min(start.step + 1, end.step))
+    return rate_at(config.optim, config.resolved, config.batch_tokens, after, end)
 
 
 def _left(config: Config, start: Point) -> str:

@@ -29,4 +29,5 @@ def test_a_budget_with_one_batch_has_the_bits_of_its_steps(schedule):
         resolved=Resolved(budget=93 * each - 5, warmup_tokens=7 * each),
     )
     for step in range(1, 94):
-        assert rate_at(config, Point(step, step * each), Point(93, 93 * each)) == learning_rate(optim, step, 93)
+        point, end = Point(step, step * each), Point(93, 93 * each)
+        assert rate_at(optim, config.resolved, config.batch_tokens, point, end) == learning_rate(optim, step, 93)
