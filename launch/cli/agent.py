@@ -1,5 +1,6 @@
 """Run the agent that supervises one node's workers. Start one on each node, after `keepstep run launcher=manual`."""
 
+import logging
 import os
 import signal
 import socket
@@ -10,10 +11,12 @@ from pathlib import Path
 
 from keepstep.launch import processes, schedulers
 from keepstep.launch.agent import main as agent
-from keepstep.launch.records import agent_log, code
-from keepstep.launch.schedulers.base import STORAGE_EXIT_CODE, Supervisor
+from keepstep.launch.records import agent_log, code, jobs
+from keepstep.launch.schedulers.base import STORAGE_EXIT_CODE, Allocation, Supervisor
 from keepstep.run import storage
 from keepstep.run.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 EXAMPLES = ["runs/demo", "runs/demo --job-id first-try --index 0", "runs/demo --join"]
 
@@ -48,7 +51,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
             job = waiter.retry("finding the job", lambda: allocation.job_number(run, args.job), storage.MISTAKES)
         if args.after is not None:
             agent_log.start(run, allocation.node_name or socket.gethostname())
-            return allocation.after_agents(run, job, args.after)
+            return _after_agents(allocation, run, job, args.after)
         return agent.main(run, job, args.job_id, args.name, args.index, args.term)
     except OSError as error:
         if error.errno not in storage.OUTAGE_ERRNOS:
@@ -56,6 +59,16 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
         with suppress(OSError):  # stderr may be a file on the storage that is unavailable
             print(f"keepstep: {error}", file=sys.stderr)
         return STORAGE_EXIT_CODE
+
+
+def _after_agents(allocation: Allocation, run: RunFolder, job: int, exit_code: int) -> int:
+    """Hands the run on if needed, after an agent has exited with a nonzero code. Returns the job's exit code."""
+    if jobs.recorded_state(run, job) in ("finished", "stopped", "queued"):
+        return 0
+    if exit_code == 2:
+        log.info("No job follows: the agents exited with code 2, a user error that another job would repeat.")
+        return exit_code
+    return 0 if allocation.rescue(run, job, f"The agents ended with code {exit_code}", ()) else exit_code
 
 
 def _word(text: str) -> str:

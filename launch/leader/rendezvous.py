@@ -72,7 +72,8 @@ class Rendezvous:
     def gather(self) -> tuple[list[str], dict[str, str]]:
         """The nodes that have joined a new round, in order, and why each of the others has not."""
         launcher, timeout = self._config.launcher, self._config.node_timeout
-        expected = self._allocation.expected_nodes(launcher)
+        is_our_job = launcher.kind == self._allocation.kind  # false in a user's own batch script, which may be larger
+        expected = (is_our_job and self._allocation.node_count) or launcher.all_nodes
         if self._allocation.replaces_nodes and not self._config.resolved.check_only:
             self._await(launcher.fewest_nodes, expected, math.inf)
             self._await(launcher.nodes, expected, 3 * timeout)

@@ -33,7 +33,7 @@ class Console(Protocol):
 
 
 class TaskArray(Protocol):
-    """Numbered copies of one command, each on a few cores. Large data sets are tokenized this way."""
+    """Copies of one command, each on a few cores and with its number appended. They tokenize large data sets."""
 
     def script(self) -> str:
         """What `submit` would send."""
@@ -144,10 +144,7 @@ class Allocation:
     round = "0"  # the same for all agents that were started together, and for no others
     cores: int | None = None
     memory_bytes: int | None = None
-    array_task = 0
-
-    def expected_nodes(self, launcher: Launcher) -> int:
-        return launcher.all_nodes
+    node_count: int | None = None  # the nodes that the job was granted, if they may be fewer than it asked for
 
     def node_names(self) -> list[str]:
         """All of the job's nodes, if they are known before their agents join."""
@@ -172,10 +169,6 @@ class Allocation:
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
         """The number of this job's record. A job that was requeued may have a newer one than it was submitted with."""
         return submitted_as
-
-    def after_agents(self, run: RunFolder, job: int, code: int) -> int:
-        """Runs last in a job whose agents have ended with a `code` other than 0. Returns the job's exit code."""
-        return code
 
     def cancel(self) -> None:
         """Ends this job, and so frees its nodes."""

@@ -68,11 +68,11 @@ def _wait(job: Preparation, array: TaskArray, array_id: str, tick: Callable[[], 
         time.sleep(1)
 
 
-def task(folder: str, tasks: str) -> int:
+def task(folder: str, tasks: str, number: str) -> int:
     """One task of the array: tokenizes its share of the parts. Returns the exit code."""
     job = Preparation(Path(folder))
     try:
-        mine = range(schedulers.detect().array_task, len(job.parts), int(tasks))
+        mine = range(int(number), len(job.parts), int(tasks))
         pool.work(job, tokenizer.load(job.tokenizer, saved=job.folder / "tokenizer"), mine)
     except UserError as error:
         files.create(job.folder / _ERROR_FILE, str(error))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Self
 
-from keepstep.launch.config import LaunchConfig, Launcher
+from keepstep.launch.config import LaunchConfig
 from keepstep.launch.schedulers.base import Allocation, JobStatus, NextJob
 from keepstep.launch.schedulers.replacer import RunRecord
 from keepstep.launch.schedulers.slurm import controller, resubmit
@@ -34,16 +34,12 @@ class SlurmAllocation(Allocation):
         self.round = f"{job.id}-{job.restarts}-{env.get('SLURM_STEP_ID', 0)}"
         self.cores = int(env.get("SLURM_CPUS_PER_TASK", 0)) or None
         self.memory_bytes = int(env.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or None
-        self.array_task = int(env.get("SLURM_ARRAY_TASK_ID", 0))
+        self.node_count = job.nodes
 
     @classmethod
     def detect(cls) -> Self | None:
         job = controller.surrounding_job()
         return cls(job) if job else None
-
-    def expected_nodes(self, launcher: Launcher) -> int:
-        """A job that keepstep has submitted may have been given fewer spares than the config asks for."""
-        return self._job.nodes if launcher.kind == "slurm" else super().expected_nodes(launcher)
 
     def node_names(self) -> list[str]:
         return controller.host_names(self._job.nodelist)
@@ -63,9 +59,6 @@ class SlurmAllocation(Allocation):
 
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
         return resubmit.own_record_number(run, submitted_as)
-
-    def after_agents(self, run: RunFolder, job: int, code: int) -> int:
-        return resubmit.after_srun(run, job, code)
 
     def cancel(self) -> None:
         self._job.cancel()

@@ -94,16 +94,6 @@ def own_record_number(run: RunFolder, job: int) -> int:
     return job
 
 
-def after_srun(run: RunFolder, job: int, code: int) -> int:
-    """Hands the run on if needed, after an agent has exited with a nonzero `code`. Returns the job's exit code."""
-    if jobs.recorded_state(run, job) in ("finished", "stopped", "queued"):
-        return 0
-    if code == 2:
-        log.info("No job follows: the agents exited with code 2, a user error that another job would repeat.")
-        return code
-    return 0 if rescue(run, job, f"The agents ended with code {code}", ()) else code
-
-
 def rescue(run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
     """Hands on the run of a job that may have no leader left. Returns whether this call has done so.
 

@@ -142,7 +142,7 @@ def prepare_array(home: RunFolder, config: LaunchConfig, name: str, tasks: int, 
     variables, env = environment.split(env)
     variables, warnings = sbatch_options.reconcile(options, variables)
     srun = shlex.join(["srun", *_srun_flags(home, config.launcher, options)])
-    body = "\n".join([*_setup(config.launcher), f"{srun} {command}"])
+    body = "\n".join([*_setup(config.launcher), f'{srun} {command} "$SLURM_ARRAY_TASK_ID"'])
     return _submission(home, config, options, body, (), variables, env, warnings)
 
 
