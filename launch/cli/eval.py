@@ -14,6 +14,7 @@ from keepstep.launch.cli.arguments import Once
 from keepstep.launch.config.schema import key_of
 from keepstep.launch.drill import trial
 from keepstep.launch.records import checkpoints, configs
+from keepstep.launch.setup import origin
 from keepstep.launch.submit import compose
 from keepstep.run import journal
 from keepstep.run.files import JsonDict
@@ -95,6 +96,6 @@ def _evaluate(config: Config, checkpoint: Path) -> list[JsonDict]:
     """Runs the job, and returns its events."""
     with trial.home(config, "eval") as home:
         folder = trial.prepare(home / "eval", config)
-        branch.pin(checkpoint, folder.init)
+        origin.pin(checkpoint, folder.init)
         trial.run_to_finish(folder, "The evaluation did not finish")
         return journal.Follower(folder.events).rows()

@@ -78,7 +78,7 @@ def _prepare(given: Config, request: Request, member: str | None) -> Launch:
 def _require_same_run(folder: RunFolder, frozen: LaunchConfig, config: LaunchConfig) -> None:
     """Refuses a folder whose run has other settings, or is live."""
     if changes := identity.changes(frozen, config):
-        how = f"-- {script.program_for_shell(frozen)} NEW_ARGS" if frozen.resolved.script else "KEY=VALUE"
+        how = frozen.workload_info.change_usage()
         remedy = f", or change this run with: keepstep resume {folder.for_shell()} {how}"
         has_other_program = frozen.resolved.script_program != config.resolved.script_program
         fixed = (*_FIXED_SETTINGS, "script") if has_other_program else _FIXED_SETTINGS

@@ -14,13 +14,12 @@ from keepstep.launch.records import checkpoints, configs, jobs, parents, project
 from keepstep.launch.remote import owner, upload
 from keepstep.launch.remote.bucket import Bucket
 from keepstep.launch.schedulers import liveness, local
-from keepstep.launch.setup import identity
+from keepstep.launch.setup import identity, origin
 from keepstep.launch.setup.validate import secrets_are_given
 from keepstep.launch.submit.freeze import CODE_DIFFERS, freeze, note_changed_code
 from keepstep.launch.submit.launch import Launch
 from keepstep.run import files, journal
 from keepstep.run.folder import RunFolder
-from keepstep.trainer.setup import branch
 
 
 def warn_of_ineffective(launch: Launch) -> None:
@@ -54,7 +53,7 @@ def check(launch: Launch) -> None:
 def verify_origins(launches: list[Launch]) -> None:
     """Checks the hashes of each `run.init_from` checkpoint, once. This is the slowest check, so call it last."""
     for checkpoint in dict.fromkeys(filter(None, map(_origin, launches))):
-        branch.verify(checkpoint)
+        origin.verify(checkpoint)
 
 
 def _origin(launch: Launch) -> Path | None:

@@ -19,7 +19,8 @@ class Traits(NamedTuple):
 class Workload(Protocol):
     """What a run trains: a user's script, or the built-in trainer. Get it from `LaunchConfig.workload`.
 
-    This is all that the launcher's decisions may depend on.
+    The launcher asks this interface, and never which workload it has. It reads the timeouts and limits in
+    `config.script` directly, since they are its own keys, and `traits` says whether the timeouts apply.
     """
 
     # What to run in a worker.
@@ -78,6 +79,8 @@ class WorkloadInfo(Protocol):
     """What messages, the status and the report say of a workload. Get it from `LaunchConfig.workload_info`."""
 
     memory_advice: str  # what the user can do after the workload has run out of memory
+    branch_keeps_step = False  # a branch numbers its steps from its parent's step; if False, from 0
+    change_label: str | None = None  # what the report shows for a change of settings; None: the change itself
 
     def name(self) -> str:
         """A word for the run's default folder and for messages."""
@@ -96,6 +99,10 @@ class WorkloadInfo(Protocol):
 
     def origin(self) -> str:
         """Describes what a run with no checkpoint starts from, such as "fresh weights"."""
+
+    def change_usage(self) -> str:
+        """What follows `keepstep resume RUN` to change the run's settings."""
+        return "KEY=VALUE"
 
     def steps(self) -> int | None:
         """The run's last step, if it is known."""

@@ -81,7 +81,7 @@ def _scores(run: History) -> Any:
 def _with_ancestors(run: History, ancestors: list[History]) -> Any:
     figure, offset = new_figure("step, with the parent's", "loss"), 0
     for each in (*ancestors, run):
-        if each.parent and not each.config.resolved.script:  # a script's branch counts on from its parent's step
+        if each.parent and not each.config.workload_info.branch_keeps_step:
             offset += each.parent.step or 0
         x, y = each.series("step", "loss")
         colour = BLUE if each is run else GREY
@@ -98,8 +98,8 @@ def _marks(run: History) -> list[tuple[float, str, str]]:
     begins = np.flatnonzero(np.diff(stages) > 0) + 1
     marks = [(steps[at] - 0.5, f"stage {stages[at]:g}", f"From step {steps[at]:.0f}") for at in begins]
     changes = ({"step": _step_before(run, event), **event} for event in run.events if event["kind"] == "config_changed")
-    hidden = "The script's arguments" if run.config.resolved.script else None  # which may hold a secret
-    marks += [(event["step"] + 0.5, "changed", hidden or event["text"]) for event in run.kept(changes)]
+    label = run.config.workload_info.change_label
+    marks += [(event["step"] + 0.5, "changed", label or event["text"]) for event in run.kept(changes)]
     return marks[-_MOST_MARKS:]
 
 

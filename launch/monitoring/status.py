@@ -72,7 +72,7 @@ def describe(run: RunFolder, live: bool | None = None, job_state: JobState | Non
         "steps": steps,
         "tokens": tokens,
         "total_tokens": None if tokens is None else config.workload_info.total_tokens(step, tokens),
-        "script": config.workload_info.name() if config.resolved.script else None,
+        "script": config.script_name,
         "parent": parent and {"run": parent.name, "step": parent.step, "tokens": parent.tokens},
         "loss": last.get("loss"),
         "val_loss": next((row["val_loss"] for row in reversed(rows) if "val_loss" in row), None),

@@ -1,5 +1,6 @@
 """A user's script, as the launcher sees it. Little is known of it before it runs."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ class ScriptWorkload(Workload, WorkloadInfo):
         saves_whole_state=False,
     )
     worker_module = "keepstep.launch.script.worker"
+    branch_keeps_step = True  # as do the schedulers and counters that it restores
+    change_label = "The script's arguments"  # the arguments themselves may hold a secret
     memory_advice = (
         "Give it more nodes or more launcher.mem, or a smaller batch with `keepstep resume RUN -- SCRIPT NEW_ARGS`."
     )
@@ -32,6 +35,11 @@ class ScriptWorkload(Workload, WorkloadInfo):
 
     def origin(self) -> str:
         return "the script's own initial state"
+
+    def change_usage(self) -> str:
+        program, folder = self._resolved.script_program, self._resolved.script_folder
+        as_typed = program if program[0] == "-m" else [os.path.relpath(program[0], folder)]
+        return f"-- {shlex.join(as_typed)} NEW_ARGS"
 
     def result_settings(self) -> dict[str, Any]:
         return self.naming_settings() | {"script": shlex.join(secrets.in_command(self._resolved.script))}

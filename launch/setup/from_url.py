@@ -1,5 +1,6 @@
 """Turns the URL of a run's remote tier into a local run folder, for `export` and `run.init_from`."""
 
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -36,6 +37,10 @@ def for_export(url: str, beside: Path, step: int | None, best: bool, count: int)
             if entry.problem and wanted[0].step < entry.step < last.step:
                 raise CorruptCheckpointError(entry.problem)
         yield [remote.fetch(run, manifest) for manifest in wanted][-1]
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "keepstep")
 
 
 def parent_folder(url: str, cache: Path) -> Path:

@@ -9,12 +9,12 @@ from pathlib import Path
 from keepstep.checkpoint import manifest, shared
 from keepstep.launch.config import LaunchConfig
 from keepstep.launch.records import code, configs, named_files, project
-from keepstep.launch.setup import identity
+from keepstep.launch.setup import identity, origin
 from keepstep.run import files, journal, storage
 from keepstep.run.folder import RunFolder
 from keepstep.trainer.config import Config
 from keepstep.trainer.data import samples
-from keepstep.trainer.setup import branch, own_code
+from keepstep.trainer.setup import own_code
 
 CODE_DIFFERS = "Note: the run keeps its frozen code. `keepstep resume RUN --update-code` takes the installed version."
 _MOST_NAMES = 5
@@ -45,7 +45,7 @@ def freeze(
             if entry.manifest and entry.manifest.attempt == 0:
                 shared.remove(entry.path)
     if parent and isinstance(config, Config):
-        branch.pin(parent, run.init)
+        origin.pin(parent, run.init)
     elif parent:
         _adopt(run, parent)
     if not is_new:
@@ -107,7 +107,7 @@ def _adopt(run: RunFolder, checkpoint: Path) -> None:
     """Makes the parent's checkpoint the first of a script's branch, which then resumes from it like any run."""
     listing = replace(manifest.read(checkpoint), run=run.id, attempt=0)
     target = run.checkpoints / shared.staging(run.checkpoints, listing.key).name
-    branch.pin(checkpoint, target)
+    origin.pin(checkpoint, target)
     files.replace(target / manifest.NAME, listing.text())
 
 

@@ -1,26 +1,23 @@
 """The launch and the config of a run of the user's own script: `keepstep run [KEY=VALUE ...] -- train.py ARGS`."""
 
-import os
 import random
 import re
-import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
+from keepstep.checkpoint import manifest
 from keepstep.errors import UserError, warn
 from keepstep.launch.config import LaunchConfig, Recovery, Rewind, schema, secrets, urls
 from keepstep.launch.records import claims, configs, parents, project
-from keepstep.launch.setup import from_url, identity, ineffective
+from keepstep.launch.setup import from_url, identity, ineffective, origin
 from keepstep.launch.setup.resolve import resolve
 from keepstep.launch.submit.launch import Launch, Request
 from keepstep.run import files
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder
 from keepstep.trainer.config import Config
-from keepstep.trainer.preprocess import prepare
-from keepstep.trainer.setup import branch
 
 # The groups and keys that apply to a script.
 _KEYS = (
@@ -62,9 +59,12 @@ class ScriptLaunch(Launch):
     def _branch(self, init_from: str) -> None:
         """A script's branch counts on from its parent's step, as the schedulers and counters that it restores do."""
         if urls.is_url(init_from):
-            url, init_from = init_from, str(from_url.parent_folder(init_from, prepare.cache_of(Config())))
+            url, init_from = init_from, str(from_url.parent_folder(init_from, from_url.default_cache()))
             from_url.fetch_parent(url, RunFolder(init_from))
-        checkpoint, listing = branch.find(init_from, for_script=True)
+        checkpoint, listing = origin.find(init_from)
+        if listing.format == manifest.FORMAT:
+            advice = "Read it with keepstep.load_checkpoint."
+            raise UserError(f"run.init_from={checkpoint} is the built-in trainer's. {advice}")
         run, name = RunFolder(checkpoint.resolve().parent.parent), None
         if run.exists() and run.id == listing.run:
             name, self.config = (
@@ -113,14 +113,8 @@ class ScriptLaunch(Launch):
         return state.get("checkpoints", {}).get("shared") or None
 
     def finished_text(self, state: JsonDict) -> str:
-        extend = f"keepstep resume {self.run.for_shell()} [--update-code] -- {program_for_shell(self.config)} NEW_ARGS"
+        extend = f"keepstep resume {self.run.for_shell()} [--update-code] {self.config.workload_info.change_usage()}"
         return f"{self.run.path} is finished. To start anew, give another run.dir. To train on: {extend}"
-
-
-def program_for_shell(config: LaunchConfig) -> str:
-    """The script or the module, as it is typed in the run's working folder."""
-    program = config.resolved.script_program
-    return shlex.join(program if program[0] == "-m" else [os.path.relpath(program[0], config.resolved.script_folder)])
 
 
 def split(args: list[str]) -> tuple[list[str], list[str] | None]:
@@ -165,7 +159,7 @@ def _new_command(config: LaunchConfig, words: list[str]) -> list[str]:
     if words[: len(program)] == program or Path(program[0]) in paths:
         return [*program, *words[len(program) :]]
     raise UserError(
-        f"After --, give the run's script and all its arguments: -- {program_for_shell(config)} NEW_ARGS. "
+        f"After --, give the run's script and all its arguments: {config.workload_info.change_usage()}. "
         "The script itself cannot change. To go on with another, start a new run with run.init_from."
     )
 

@@ -1,7 +1,6 @@
 """Tokenizes each data source of a config into the cache, on this machine's cores or as a job array."""
 
 import json
-import os
 import shutil
 import sys
 import time
@@ -16,6 +15,7 @@ from keepstep.errors import UserError
 from keepstep.launch import schedulers
 from keepstep.launch.config import secrets
 from keepstep.launch.config.urls import is_url
+from keepstep.launch.setup.from_url import default_cache
 from keepstep.run import files
 from keepstep.trainer.config import Config
 from keepstep.trainer.data import notes, prepare, sources, tokenizer, tokens
@@ -34,7 +34,7 @@ class NowRefused(UserError):
 
 
 def cache_of(config: Config) -> Path:
-    return Path(config.data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "keepstep"))
+    return Path(config.data.cache_dir or default_cache())
 
 
 def find(config: Config, path: str | None) -> list[Path]:

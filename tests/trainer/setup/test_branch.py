@@ -13,7 +13,7 @@ from keepstep.checkpoint import manifest
 from keepstep.checkpoint.reader import Reader
 from keepstep.errors import UserError
 from keepstep.launch import cli
-from keepstep.trainer.setup import branch
+from keepstep.launch.setup import origin
 from tests.harness import SMALL, flip_byte
 
 BRANCH = ("run", *SMALL, "launcher=manual", "run.dir=r", "run.init_from=parent")
@@ -73,8 +73,8 @@ def test_the_files_are_read_at_once_with_word_of_progress(parent, monkeypatch, c
         time.sleep(0.3)
 
     monkeypatch.setattr(Reader, "blocks", slowly)
-    monkeypatch.setattr(branch, "_PROGRESS_SECONDS", 0.05)
-    branch.verify(parent)
+    monkeypatch.setattr(origin, "_PROGRESS_SECONDS", 0.05)
+    origin.verify(parent)
     assert "Verified" in capsys.readouterr().err
 
 
@@ -87,7 +87,7 @@ def test_a_checkpoint_that_is_pruned_meanwhile_is_not_called_damaged(parent, mon
 
     monkeypatch.setattr(Reader, "of_folder", pruned)
     with pytest.raises(UserError, match="was pruned"):
-        branch.verify(parent)
+        origin.verify(parent)
 
 
 @pytest.mark.parametrize(("owner", "name"), [(manifest, "read"), (Reader, "read")])
@@ -104,9 +104,9 @@ def test_only_a_link_that_cannot_be_made_becomes_a_symbolic_one(parent, tmp_path
 
     monkeypatch.setattr(os, "link", stale)
     with pytest.raises(OSError, match="Stale"):
-        branch.pin(parent, tmp_path / "init")
+        origin.pin(parent, tmp_path / "init")
     monkeypatch.setattr(os, "link", elsewhere)
-    branch.pin(parent, tmp_path / "init")
+    origin.pin(parent, tmp_path / "init")
     assert (tmp_path / "init" / manifest.NAME).is_symlink()
 
 
