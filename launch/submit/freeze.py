@@ -59,7 +59,7 @@ def note_changed_code(run: RunFolder, config: LaunchConfig) -> None:
     """Says so if the code that is here now differs from the run's frozen code."""
     if storage.exists(run.code) and len(set(_digests(run, config))) > 1:
         print(CODE_DIFFERS, file=sys.stderr)
-    if config.resolved.script and (changed := project.edited(run, config)):
+    if not isinstance(config, Config) and (changed := project.edited(run, config)):
         print(
             f"Note: your code has changed since the run froze it: {_listed(changed, config)}. The run keeps its copy. "
             "To take your changes, resume with --update-code, or start a new run in another run.dir.",
