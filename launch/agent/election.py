@@ -14,7 +14,7 @@ from pathlib import Path
 from keepstep.launch.agent.backlog import Backlog
 from keepstep.launch.agent.host import Node
 from keepstep.launch.config import LaunchConfig
-from keepstep.launch.leader.state.hook import Hook
+from keepstep.launch.monitoring.event_hook import Hook
 from keepstep.launch.records import jobs
 from keepstep.protocol import channel, messages
 from keepstep.protocol.channel import Address, Channel

@@ -29,7 +29,7 @@ from keepstep.launch.leader.state.outages import Outages
 from keepstep.launch.leader.state.record import Record
 from keepstep.launch.leader.succession.term import Outvoted, Term
 from keepstep.launch.leader.watch.alarms import Alarms
-from keepstep.launch.leader.watch.nodes import Departure
+from keepstep.launch.leader.watch.departures import Departure
 from keepstep.launch.leader.watch.storage import StorageWatch
 from keepstep.launch.records import claims, exclusions, jobs, state
 from keepstep.protocol import messages

@@ -8,7 +8,7 @@ from functools import partial
 from keepstep.errors import UserError
 from keepstep.launch import schedulers
 from keepstep.launch.config import LaunchConfig, Rewind
-from keepstep.launch.leader.attempts import arbiter
+from keepstep.launch.leader.attempts import mismatch_handler
 from keepstep.launch.leader.health.node_test import NodeTest
 from keepstep.launch.leader.state.exclusion_list import ExclusionList
 from keepstep.launch.leader.state.nodes import Nodes
@@ -66,7 +66,9 @@ class Rendezvous:
         replies = nodes.poll(claim.recovery.active, messages.DescribeAttempt())
         if running := handover.adoptable(nodes, claim.recovery.active, replies):
             return Assembly(claim.recovery, claim.number, None, tolerated, running)
-        failure = arbiter.left_undecided(replies.values(), claim.recovery, self._config.resolved.procs_per_node)
+        failure = mismatch_handler.left_undecided(
+            replies.values(), claim.recovery, self._config.resolved.procs_per_node
+        )
         return Assembly(claim.recovery, claim.number, failure, tolerated)
 
     def gather(self) -> tuple[list[str], dict[str, str]]:

@@ -19,9 +19,9 @@ def test_wrong_nodes_are_outvoted_even_if_their_leader_dies_and_the_run_has_the_
     run.plant(saboteurs.wrong_numbers("node3", "True"))
     run.plant(saboteurs.AWAIT_COPIES)
     run.plant(saboteurs.leading_in_turn("node1"))
-    hear = "hear=keepstep.launch.leader.attempts.arbiter.Arbiter.hear"
+    hear = "hear=keepstep.launch.leader.attempts.mismatch_handler.MismatchHandler.hear"
     dying = f"lambda *args, {hear}: [time.sleep(1), os._exit(9)] if first_time(0) else hear(*args)"
-    run.plant(saboteurs.constant("keepstep.launch.leader.attempts.arbiter", "Arbiter.hear", dying))
+    run.plant(saboteurs.constant("keepstep.launch.leader.attempts.mismatch_handler", "MismatchHandler.hear", dying))
     run.start(until=13)
     run.wait(lambda: sorted(run.checkpoints()) == [9, 12])
     run.finish().assert_same_bits(undisturbed("fsdp"))

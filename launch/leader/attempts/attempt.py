@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
-from keepstep.launch.leader.attempts.arbiter import Arbiter
+from keepstep.launch.leader.attempts.mismatch_handler import MismatchHandler
 from keepstep.launch.leader.attempts.ranks import Ranks
 from keepstep.launch.leader.attempts.reports import Reports, Routine
 from keepstep.launch.leader.attempts.roster import Roster
@@ -18,7 +18,7 @@ from keepstep.launch.leader.state.context import Context
 from keepstep.launch.leader.state.nodes import NodeLost
 from keepstep.launch.leader.state.outages import ALONE_SECONDS, ALONE_WITH_SPARE_SECONDS
 from keepstep.launch.leader.watch.alarms import Alarms
-from keepstep.launch.leader.watch.nodes import Departure
+from keepstep.launch.leader.watch.departures import Departure
 from keepstep.launch.recovery import diagnosis, policy
 from keepstep.launch.recovery.policy import Failure
 from keepstep.protocol import messages
@@ -38,7 +38,7 @@ class Attempt:
         self._active = context.recovery.active
         self._per_node = context.config.resolved.procs_per_node
         self._saves, self._reports = Saves(context, lambda: roster.state), Reports(context)
-        self._arbiter = Arbiter(context, roster)
+        self._mismatches = MismatchHandler(context, roster)
         # Stays None for workers adopted from the previous leader, which have already loaded their state.
         self._resume: ResumePoint | None = None
         rules = context.config.recovery
@@ -81,7 +81,7 @@ class Attempt:
                 self._adopt(running)
             else:
                 self._start()
-            failure = self._follow() or (self._arbiter.after_save if self.done else None)
+            failure = self._follow() or (self._mismatches.after_save if self.done else None)
         except NodeLost:  # the leader's loop finds out which node
             failure = None
         finally:
@@ -186,7 +186,7 @@ class Attempt:
                     if failure := proof.note_verdict(self._context, message, self.step, has_loaded):
                         return failure
                 case messages.Mismatch():
-                    if message.rank == 0 and (failure := self._arbiter.hear(message)):
+                    if message.rank == 0 and (failure := self._mismatches.hear(message)):
                         return failure
                 case messages.SaveRaised():
                     return Failure("bug", self.step, f"A save raised {message.cause}", (), message.traceback)

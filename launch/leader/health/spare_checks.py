@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from keepstep.launch.config import LaunchConfig
 from keepstep.launch.leader.health.node_test import NodeTest
 from keepstep.launch.leader.state.nodes import Nodes
-from keepstep.launch.leader.watch.nodes import NodeWatch
+from keepstep.launch.leader.watch.departures import NodeWatch
 from keepstep.protocol import messages
 from keepstep.utils import clock, threads
 

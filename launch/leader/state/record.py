@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from keepstep.launch.config import Rewind
-from keepstep.launch.leader.state.hook import Hook
 from keepstep.launch.monitoring import goodput
+from keepstep.launch.monitoring.event_hook import Hook
 from keepstep.launch.records import claims, jobs
 from keepstep.protocol import messages
 from keepstep.run import files, journal, storage

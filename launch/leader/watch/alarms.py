@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection
 from keepstep.launch.config import LaunchConfig
 from keepstep.launch.leader.state.exclusion_list import ExclusionList
 from keepstep.launch.leader.state.record import Record
-from keepstep.launch.leader.watch.nodes import NodeWatch
+from keepstep.launch.leader.watch.departures import NodeWatch
 from keepstep.launch.leader.watch.run_folder import RunFolderWatch
 from keepstep.launch.leader.watch.scheduler import SchedulerWatch
 from keepstep.launch.records import jobs

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 
 from keepstep.launch.config import LaunchConfig
-from keepstep.launch.leader.state.hook import Hook
 from keepstep.launch.leader.state.nodes import Nodes
 from keepstep.launch.leader.state.outages import Outages
 from keepstep.launch.leader.state.record import Record
 from keepstep.launch.leader.succession import handover
+from keepstep.launch.monitoring.event_hook import Hook
 from keepstep.run import journal
 from keepstep.run.files import JsonDict
 from keepstep.run.folder import RunFolder

@@ -14,7 +14,7 @@ from keepstep.protocol import messages
 from keepstep.utils import units
 
 
-class Arbiter:
+class MismatchHandler:
     def __init__(self, context: Context, roster: Roster) -> None:
         self._context, self._roster = context, roster
         self.after_save: Failure | None = None  # the failure to recover from, once the workers have saved and stopped
