@@ -1,6 +1,7 @@
 """Chooses the kernel for causal attention. In deterministic mode torch's own choice, FlashAttention-2, is slow.
 
 The choice depends only on the config and the GPU model, so every attempt of a run uses the same kernel.
+On a CPU, attention by BF16 matrix products would be faster, but it is not used, since it rounds the scores.
 """
 
 import importlib
