@@ -79,7 +79,7 @@ class WorkloadInfo(Protocol):
     """What messages, the status and the report say of a workload. Get it from `LaunchConfig.workload_info`."""
 
     memory_advice: str  # what the user can do after the workload has run out of memory
-    branch_keeps_step = False  # a branch numbers its steps from its parent's step; if False, from 0
+    branch_keeps_step: bool = False  # a branch numbers its steps from its parent's step; if False, from 0
     change_label: str | None = None  # what the report shows for a change of settings; None: the change itself
 
     def name(self) -> str:
