@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 _KILL_SECONDS = 60  # a worker with much pinned memory takes long to exit
 _LOOK_SECONDS = 1
 _POSITION_SECONDS = 2
-_LOG_SECONDS = 5  # for the last of the workers' output to be written
+_LOG_SECONDS = 5  # the wait for the last of the workers' output to be written
 
 Sender = str | int  # "leader", "copier", "forkserver", "node" for this agent's own threads, or a worker's local rank
 

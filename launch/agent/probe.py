@@ -49,7 +49,7 @@ class StorageProbe:
             self._workers.pop(pid, None)
 
     def doubt_writes(self) -> None:
-        """Call it after a failed save. The probe then tries writing too, until that works."""
+        """Makes the probe test writes as well as reads, until a write succeeds. Call it after a failed save."""
         self._doubts_writes = True
 
     def try_now(self) -> messages.ProbeResult:

@@ -30,7 +30,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--join", action="store_true", help="join the run's live job, as a spare")
     parser.add_argument("--job", type=int, help=SUPPRESS)  # the job's number in the run folder
     parser.add_argument("--after", type=int, help=SUPPRESS)  # the exit code of the job's agents, which have ended
-    parser.add_argument("--term", type=int, default=1, help=SUPPRESS)  # of the leader, if the round has begun
+    parser.add_argument("--term", type=int, default=1, help=SUPPRESS)  # the leader's term, if the round has begun
     args = parser.parse_args(argv)
     if args.join and args.job_id:
         parser.error("--join finds the live job by itself. Leave out --job-id.")

@@ -31,7 +31,7 @@ def hand_over(folder: RunFolder, command: Sequence[str]) -> int:
     """A run is driven by its own code, since another version may not know our keys, or may write others."""
     print(CODE_DIFFERS, file=sys.stderr)
     code, is_stopped = processes.call(folder, *command)
-    local.interrupted += is_stopped  # which ends a sweep
+    local.interrupted += is_stopped  # an interruption ends a sweep
     if code == 2:
         advice = "If it lacks a key or an option that you have given, add --update-code to `keepstep resume`."
         print(f"That error is from the run's frozen code, of another version. {advice}", file=sys.stderr)

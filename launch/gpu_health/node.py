@@ -18,7 +18,7 @@ from keepstep.utils.units import show_size
 log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 30  # a driver can hang on a failing GPU
-_RELEASE_SECONDS = 30  # for the driver to free a killed worker's memory
+_RELEASE_SECONDS = 30  # the wait for the driver to free a killed worker's memory
 _LEAKED_BYTES = 2**30
 _RECENT_SECONDS = 600  # an older Xid that is not fatal says nothing about a failure
 

@@ -16,7 +16,7 @@ from keepstep.utils import threads
 
 log = logging.getLogger(__name__)
 
-_SECONDS = 60  # for one call
+_SECONDS = 60  # the timeout of one call
 _BACKLOG = 100
 _CLOSE_SECONDS = 20
 

@@ -23,7 +23,7 @@ class Claim:
     action: str = ""
     recovery: RecoveryState = field(default_factory=RecoveryState)
     time: float = 0  # set by `make`
-    term: int = 0  # of the leader that made it
+    term: int = 0  # the term of the leader that made the claim
     invitations: dict[str, Address] = field(default_factory=dict)  # where each node listens for the next leader
 
 

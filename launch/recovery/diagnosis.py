@@ -125,7 +125,7 @@ class Watchdog:
     def allowance(self) -> float:
         if self.phase == "step" and self._given:
             return self._given
-        first, least = _ALLOWANCES.get(self.phase, _ALLOWANCES["evaluation"])  # or a script's own section
+        first, least = _ALLOWANCES.get(self.phase, _ALLOWANCES["evaluation"])  # the default is for a script's sections
         recent = self._recent[self.phase] or (self._recent["compile"] if self.phase == "step" else ())
         return max(least, self._given or 0, 10 * max(recent) if recent else first)
 

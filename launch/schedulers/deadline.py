@@ -16,7 +16,7 @@ def lead_time(launcher: Launcher, state: JsonDict) -> float:
         return units.seconds(launcher.lead_time)
     if (save := state.get("copy_seconds", {}).get("shared")) is None:
         return min(300, units.seconds(launcher.time) / 4)
-    return float(15 + 2 * state.get("step_seconds", 0) + 3 * save)  # with a margin
+    return float(15 + 2 * state.get("step_seconds", 0) + 3 * save)  # the 15 s and the factors are a safety margin
 
 
 def grace_period(config: LaunchConfig, state: JsonDict) -> float:

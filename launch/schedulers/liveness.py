@@ -14,7 +14,7 @@ from keepstep.run import files, storage
 from keepstep.run.folder import RunFolder
 
 _SILENT_SECONDS = 60  # a live leader rewrites state.json far more often
-_LEAVING_SECONDS = 20  # for a job that has recorded its end to leave the queue
+_LEAVING_SECONDS = 20  # the wait for a job that has recorded its end to leave the queue
 _FIRST_PAUSE_SECONDS = 1.0
 
 

@@ -13,7 +13,7 @@ class Vacancies(NamedTuple):
     lost: Sequence[str]  # the nodes that have fallen silent under this leader, oldest first
     avoid: Collection[str]  # the nodes that cannot fill a vacancy: those in the job, departed or excluded
     joined: Collection[str]  # the ids of the jobs that the connected guests came from
-    has_refused_a_guest: bool  # since the last call
+    has_refused_a_guest: bool  # whether the leader has refused a guest since the last call
 
 
 class RunRecord(Protocol):

@@ -18,7 +18,7 @@ class ScriptWorkload(Workload, WorkloadInfo):
         saves_whole_state=False,
     )
     worker_module = "keepstep.launch.script.worker"
-    branch_keeps_step = True  # as do the schedulers and counters that it restores
+    branch_keeps_step = True  # the restored schedulers and counters continue from the parent's step too
     change_label = "The script's arguments"  # the arguments themselves may hold a secret
     memory_advice = (
         "Give it more nodes or more launcher.mem, or a smaller batch with `keepstep resume RUN -- SCRIPT NEW_ARGS`."

@@ -78,7 +78,7 @@ def members(args: list[str], sweeps_unasked: bool = True) -> list[tuple[Config, 
 
     finder = argparse.ArgumentParser("keepstep", add_help=False, allow_abbrev=False)
     finder.add_argument("--config-dir", "-cd")
-    found, args = finder.parse_known_args(["--cfg" if arg == "-c" else arg for arg in args])  # or -c would match -cd
+    found, args = finder.parse_known_args(["--cfg" if arg == "-c" else arg for arg in args])  # -c alone would match -cd
     folder = [f"--config-dir={found.config_dir}"] if found.config_dir else []
     # argparse needs the overrides to be contiguous, so the sweep flag goes first.
     args = sorted(map(_allow_new_key, folder + args), key=lambda arg: arg not in ("-m", "--multirun"))

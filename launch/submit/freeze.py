@@ -83,7 +83,7 @@ def _freeze_code(run: RunFolder, config: LaunchConfig, is_new: bool, update_code
 
 
 def _digests(run: RunFolder, config: LaunchConfig) -> tuple[str, str]:
-    """Of the frozen code, and of the installed code."""
+    """The hashes of the frozen code and of the installed code."""
     frozen_files = own_code.find(config, [run.code]) if isinstance(config, Config) else []
     return code.frozen_digest(run, frozen_files), code.installed_digest(own_files(config))
 

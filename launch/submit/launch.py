@@ -36,7 +36,7 @@ class Launch:
     given: LaunchConfig  # the config before it was resolved
     request: Request
     changes: identity.Changes = field(default_factory=dict)
-    step: int = 0  # after which the changes apply
+    step: int = 0  # the changes apply after this step
     notes: list[str] = field(default_factory=list)  # what the launch will do, for the user
     parent: Parent | None = None  # the run that this one branches from
     parent_checkpoint: Path | None = None  # set only for a new run

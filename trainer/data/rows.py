@@ -22,7 +22,7 @@ _FIRST_ROLE = re.compile(
     rf"""\s*\[\s*\{{(.*?,)??\s*["'](role|from)["']\s*:\s*["'](?P<role>{"|".join(messages.ROLES)})["']""",
     re.DOTALL | re.IGNORECASE,
 )
-_REPLY_MARK = "\n\nAssistant:"  # before each reply of Anthropic's HH-RLHF
+_REPLY_MARK = "\n\nAssistant:"  # precedes each reply in Anthropic's HH-RLHF
 
 
 class Talk(NamedTuple):

@@ -32,7 +32,8 @@ def compare_logits(config: Config, folder: Path, our_logits: Callable[[Tensor], 
     ours = our_logits(tokens)[..., :vocab]
     gap, largest = float((ours - theirs).abs().max()), float(ours.abs().max())
     if not gap <= _TOLERANCE * largest:
-        raise mismatch(f"the export gives logits that differ from the run's by {gap:.3g}, of at most {largest:.3g}")
+        sizes = f"by up to {gap:.3g}, where the largest logit is {largest:.3g}"
+        raise mismatch(f"the export gives logits that differ from the run's {sizes}")
 
 
 def _load(config: Config, folder: Path) -> tuple[Any, int]:

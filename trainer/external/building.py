@@ -172,7 +172,7 @@ def preload(config: Config) -> None:
         described = settings(config)
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-        MODEL_FOR_CAUSAL_LM_MAPPING.get(type(described), None)  # the mapping is lazy
+        MODEL_FOR_CAUSAL_LM_MAPPING.get(type(described), None)  # this look-up imports the model's module
 
 
 def _of_transformers(config: Config, options: dict[str, str]) -> Any:

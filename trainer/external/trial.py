@@ -276,7 +276,7 @@ def _structure(block: nn.Module) -> list[object]:
 
 
 def _without_saved_tensors() -> torch.autograd.graph.saved_tensors_hooks:
-    """For a pass that needs autograd's graph, and none of its tensors."""
+    """A context in which autograd builds its graph, but saves no tensors for the backward pass."""
     return torch.autograd.graph.saved_tensors_hooks(lambda _: torch.empty(0), lambda kept: kept)
 
 

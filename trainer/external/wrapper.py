@@ -205,7 +205,7 @@ def layer_list(module: Any) -> nn.Module | None:
         in_members = sum(len(list(member.parameters())) for member in members)
         return in_members == len(inside) == sum(weight in inside for weight in uses)
 
-    text_part = module.get_decoder() if hasattr(module, "get_decoder") else module  # and not a vision tower
+    text_part = module.get_decoder() if hasattr(module, "get_decoder") else module  # leaves out any vision tower
     containers = filter(holds_blocks, text_part.modules())
     largest: nn.Module | None = max(
         containers, key=lambda container: sum(weight.numel() for weight in container.parameters()), default=None

@@ -22,7 +22,7 @@ lowerings.pop(torch.ops.aten._scaled_mm_v2.default, None)
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def mxfp8(rows: Tensor, weight: Tensor, _: Tensor) -> Tensor:
-    formats = (torch.float8_e4m3fn,) * 3  # of the input, the weight and the gradient
+    formats = (torch.float8_e4m3fn,) * 3  # the formats of the input, the weight and the gradient
     # torchao's wheel has its CUDA cast for only one version of Python.
     casts = config.MXFP8Dim0CastKernelChoice.TRITON, config.MXFP8Dim1CastKernelChoice.TRITON
     options = *formats, 32, KernelPreference.AUTO, *casts, config.ScaleCalculationMode.RCEIL, False

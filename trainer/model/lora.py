@@ -38,7 +38,7 @@ def freeze(model: nn.Module, precision: Precision, but: Iterable[nn.Module]) -> 
 
 
 def replace_linears(blocks: Iterable[nn.Module], names: list[str], adapter: Adapter, cls: type["Adapted"]) -> None:
-    """Replaces the blocks' linear layers that have these names, if they get an update or are quantized."""
+    """Replaces each linear layer in `names` with `cls`, if LoRA trains that layer or QLoRA quantizes it."""
     for block in blocks:
         for path, layer in list(block.named_modules()):
             name = path.rpartition(".")[2]

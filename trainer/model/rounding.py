@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_EXPONENT_BITS, _MANTISSA_BITS = 0x7F800000, 0x007FFFFF  # of fp32
+_EXPONENT_BITS, _MANTISSA_BITS = 0x7F800000, 0x007FFFFF  # masks for an fp32 value
 _TINY = torch.finfo(torch.float32).tiny
 
 

@@ -122,7 +122,8 @@ def _with_assumptions(config: Config, named: set[str]) -> tuple[Config, dict[str
         raise UserError("plan.node_share and plan.job_share are shares of all failures. Together they must not pass 1.")
     if config.precision.kind == "fp8" and not config.hardware.fp8_tflops:
         raise UserError(f"The {config.hardware.name} has no FP8 arithmetic. Try precision=bf16.")
-    p = config.parallel  # with a deadline the node count is not known yet, so validate with one that divides
+    p = config.parallel
+    # With plan.days the node count is not chosen yet. Validate with a count that the parallel sizes divide.
     nodes = p.pp * p.cp * (p.shards or 1) if config.plan.days else launcher.nodes
     layouts.check(replace(config, launcher=replace(launcher, kind="slurm", nodes=nodes, procs_per_node=per_node)))
     return config, assumed

@@ -13,7 +13,7 @@ class Memory(NamedTuple):
     activations: float
     buffers: float  # gathered weights, logits, the block being computed, and gradients being reduced
     cached: float  # the smaller temporary buffers, which a GPU's allocator keeps since their sizes differ
-    reused: float  # negative: gradients that are allocated only as activations are freed
+    reused: float  # a negative correction: gradients reuse the memory that freed activations leave
 
 
 def of(work: Work, layout: Layout) -> Memory:

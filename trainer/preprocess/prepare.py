@@ -38,10 +38,10 @@ def cache_of(config: Config) -> Path:
 
 
 def find(config: Config, path: str | None) -> list[Path]:
-    whole = config.resolved.signed_urls.get(path or "", path)
-    if whole == secrets.HIDDEN:
+    full_path = config.resolved.signed_urls.get(path or "", path)
+    if full_path == secrets.HIDDEN:
         raise UserError(f"The credentials of {path} are not stored here. Give that URL again, with them.")
-    return mirror.find(whole, cache_of(config))
+    return mirror.find(full_path, cache_of(config))
 
 
 def tokenizer_of(config: Config) -> Tokenizer:

@@ -33,7 +33,7 @@ class Finding(NamedTuple):
 
 
 class NodeTest:
-    """Call `run`, or its two steps. With `needs_gpus`, a node fails if torch finds no GPU on it."""
+    """Tests the health and the matmuls of nodes. With `needs_gpus`, a node fails if torch finds no GPU on it."""
 
     def __init__(self, config: LaunchConfig, nodes: Nodes, occasion: Occasion, needs_gpus: bool = False) -> None:
         self._config, self._nodes = config, nodes
@@ -77,7 +77,8 @@ class NodeTest:
             return {node: [self._require_gpu(result) for result in results] for node, results in by_node.items()}
 
         judges_speed = self._occasion == "job_start"
-        if not judges_speed:  # no median is needed, and the product might hang on a node with a known fault
+        # Skip nodes with a known fault, on which the matmul might hang, unless their speed is needed for the median.
+        if not judges_speed:
             faults = self.faults
             names = [node for node in names if node not in faults]
         if names:

@@ -17,7 +17,7 @@ from keepstep.run import storage
 from keepstep.utils import clock, threads
 
 _POLL_SECONDS = 0.3
-_WAIT_SECONDS = 5  # for the first read, and for the last write
+_WAIT_SECONDS = 5  # the timeout of the first read, and of the last write
 
 Change = Callable[[dict[str, Entry]], None]
 

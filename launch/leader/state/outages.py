@@ -64,7 +64,7 @@ class Outages:
         return time.monotonic() if self.waiting() else self._last_report
 
     def own_seconds(self) -> float:
-        """For how long the leader, or its node, has been waiting."""
+        """How long the leader, or its node, has been waiting for storage."""
         own = [wait for node, wait in self._current().items() if node in (_LEADER, self._node)]
         return max((wait.heard - wait.since for wait in own), default=0)
 

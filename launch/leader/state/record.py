@@ -138,7 +138,7 @@ class Record:
         return clock.since(began) if began is not None and self._written > (0, 0) else 0
 
     def close(self) -> None:
-        """After this nothing is written, except by a call that already hangs on storage."""
+        """Stops all writes to the run folder, except for a call that already hangs on storage."""
         self._closed = True
         if self._writing.acquire(timeout=_CLOSE_SECONDS):
             self._writing.release()

@@ -125,4 +125,4 @@ class SchedulerWatch:
             return
         self._record.event("new_job", f"The job ends before its save is done. {next_job.text}")
         if self.status.preempted and not self.requeued:
-            self._allocation.cancel()  # or the scheduler would requeue it too
+            self._allocation.cancel()  # the scheduler would otherwise requeue this job too

@@ -77,7 +77,7 @@ class Client:
         self._call("PATCH", resource, name, body)
 
     def delete(self, resource: str, name: str) -> None:
-        self._call("DELETE", resource, name, query={"propagationPolicy": "Background"})  # or a Job's pods would stay
+        self._call("DELETE", resource, name, query={"propagationPolicy": "Background"})  # also deletes a Job's pods
 
     def _call(
         self, method: str, resource: str, name: str = "", body: Any = None, query: Mapping[str, str] = {}
