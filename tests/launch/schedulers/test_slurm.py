@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import subprocess
 import threading
 import time
 from dataclasses import replace
@@ -133,6 +134,13 @@ def test_the_array_that_tokenizes_asks_for_no_gpu(config, folder, no_slurm):
     assert "--account=lab" in options and not [option for option in options if "gpu" in option or "h100" in option]
     _, env = sbatch_options.for_array(config, {"SBATCH_GRES": "gpu:8", "SBATCH_QOS": "long"})
     assert env == {"SBATCH_QOS": "long"}
+
+
+def test_each_task_of_an_array_is_given_its_number(config, folder, no_slurm):
+    script = JobArray(folder, config, "name", 3, "echo task").script()
+    srun = 'srun() { while [[ $1 == --* ]]; do shift; done; "$@"; }'
+    printed = subprocess.check_output(["/bin/bash", "-c", f"{srun}\nSLURM_ARRAY_TASK_ID=2\n{script}"], text=True)
+    assert printed == "task 2\n"
 
 
 def test_a_spares_job_drops_the_options_that_place_several_nodes(config, folder, no_slurm):
