@@ -15,8 +15,9 @@ VERDICTS = ("exact", "inexact", "diverged", "unchecked")
 STEPS = 2  # the first step after a resume shows the weights and the data, and the second the optimizer
 
 _LEAST_NOISE = 0.02  # as a share of the loss
-_NOISE_FACTOR = 4  # times the largest recent change of the loss from one step to the next
-_GROSS_FACTOR = 5  # times the noise. One such step is enough, and else both steps must lie beyond the noise.
+_NOISE_FACTOR = 4  # the noise is this multiple of the loss's largest recent change from one step to the next
+# A resume has diverged if one step's loss is off by this multiple of the noise, or both are off by more than the noise.
+_GROSS_FACTOR = 5
 _FEWEST_LOSSES = 10  # with fewer, the noise is not known
 
 

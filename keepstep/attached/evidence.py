@@ -42,7 +42,7 @@ class Evidence:
         self._counters, self._iterators = state["counters"], state["iterators"]
 
     def note_early_step(self, step: int, has_own_data: bool) -> None:
-        """Call it after steps 1 and 2."""
+        """Notes the script's whole numbers and iterators after step 1, and after step 2 which of the numbers count."""
         numbers = _whole_numbers()
         if step == 1:
             self._counters, self._iterators = numbers, _iterators() if has_own_data else []
@@ -50,7 +50,10 @@ class Evidence:
             self._counters = {name: first for name, first in self._counters.items() if numbers.get(name, first) > first}
 
     def look_after_resume(self, step: int, knows_place: bool) -> None:
-        """Call it after the first step of a resume. `knows_place`: the loop has had a way to learn where it is."""
+        """After the first step of a resume, notes whether the script's counters or its iterator have begun anew.
+
+        `knows_place` is True if the script could learn its restored step.
+        """
         if step <= proof.STEPS:  # the counters are not known yet
             return
         numbers = _whole_numbers()

@@ -30,6 +30,11 @@ def objects_of(trainer: Any) -> dict[str, Any]:
     return objects
 
 
+def batch_of(trainer: Any) -> tuple[int, int]:
+    """The size of a rank's micro-batches, and their number in a step."""
+    return trainer.args.train_batch_size, trainer.args.gradient_accumulation_steps
+
+
 class AdapterWeights:
     """A PEFT model without the frozen weights of its base, which the script loads by itself at each start."""
 
@@ -74,6 +79,7 @@ class TrainerLoop:
     def __init__(self, trainer: Any, model: Any) -> None:
         self._trainer = trainer
         self.saved_ranks: int = trainer.args.world_size
+        self.saved_batch = batch_of(trainer)
         self._adapter = model if isinstance(model, AdapterWeights) else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -85,12 +91,14 @@ class TrainerLoop:
             "attributes": {name: getattr(trainer, name) for name in _ATTRIBUTES if hasattr(trainer, name)},
             "callbacks": {name: _state_of(callback) for name, callback in self._callbacks().items()},
             "ranks": trainer.args.world_size,
+            "batch": batch_of(trainer),
             "base": self._adapter.digests if self._adapter else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
         self.saved_ranks = state["ranks"]
+        self.saved_batch = state.get("batch", batch_of(trainer))
         has_same_shards = self.saved_ranks == trainer.args.world_size or not trainer.is_fsdp_enabled
         if self._adapter and has_same_shards:
             self._adapter.check_base(state["base"])

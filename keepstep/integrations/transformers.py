@@ -15,7 +15,7 @@ import torch
 from keepstep.attached.metrics import RESERVED
 from keepstep.attached.session import AttachedSession
 from keepstep.errors import UserError
-from keepstep.integrations.trainer_state import TrainerLoop, objects_of
+from keepstep.integrations.trainer_state import TrainerLoop, batch_of, objects_of
 from keepstep.worker import attach
 
 Method = Callable[..., Any]
@@ -113,9 +113,10 @@ class _TrainerSession(AttachedSession):
         self._objects = objects_of(trainer) | self._objects
         self._loop_state.framework = TrainerLoop(trainer, self._objects["model"])
         attach.connect(self._host, self)
-        if self._loop_state.framework.saved_ranks != trainer.args.world_size:
+        loop = self._loop_state.framework
+        if loop.saved_ranks * math.prod(loop.saved_batch) != trainer.args.world_size * math.prod(batch_of(trainer)):
             self._warn(
-                "The Trainer's global batch changes with the number of ranks. It goes on from its step, so it "
+                "The Trainer's global batch has changed. It goes on from its step, so it "
                 f"repeats or skips some data, and ends at step {trainer.state.max_steps}."
             )
         if self._had_persistent_workers and not self._host.start.resuming:
@@ -131,7 +132,7 @@ class _TrainerSession(AttachedSession):
         trainer, batches = self._trainer, self._batches
         is_resumed = self._host.start.resuming and not self._has_begun_epoch
         if is_resumed:
-            self._fit_place_to_ranks(kwargs["num_update_steps_per_epoch"])
+            self._fit_place_to_batch(kwargs["num_update_steps_per_epoch"])
             if epoch < batches.epoch or trainer.control.should_training_stop:
                 return
             place = {"epochs_trained": epoch, "steps_trained_in_current_epoch": batches.taken}
@@ -144,13 +145,13 @@ class _TrainerSession(AttachedSession):
         if is_resumed and batches.taken and self._has_epoch_callback():
             assert self._guard
             self._guard.state.load()  # undoes the `on_epoch_begin` callbacks, whose effects the saved state already has
-            self._fit_place_to_ranks(kwargs["num_update_steps_per_epoch"])
+            self._fit_place_to_batch(kwargs["num_update_steps_per_epoch"])
         run_epoch(epoch=epoch, train_dataloader=batches.rest_of_epoch(train_dataloader), **kwargs)
         batches.end_epoch()
         self._end_computed_step()
 
-    def _fit_place_to_ranks(self, steps_per_epoch: int) -> None:
-        """Recomputes the position in the data if the number of ranks has changed.
+    def _fit_place_to_batch(self, steps_per_epoch: int) -> None:
+        """Recomputes the position in the data if the number of ranks or the batch size has changed.
 
         An epoch then has a different length, so the position is derived from the step, as the Trainer itself does.
         The same goes for a finished run that is extended, whose last epoch may have been cut short.
@@ -158,7 +159,8 @@ class _TrainerSession(AttachedSession):
         trainer, is_extended = self._trainer, self._reopened_at is not None
         if is_extended:
             trainer.control.should_training_stop = trainer.state.global_step >= trainer.state.max_steps
-        if is_extended or self._loop_state.framework.saved_ranks != trainer.args.world_size:
+        loop = self._loop_state.framework
+        if is_extended or (loop.saved_ranks, loop.saved_batch) != (trainer.args.world_size, batch_of(trainer)):
             epoch, steps = divmod(trainer.state.global_step, steps_per_epoch)
             self._batches.move_to(epoch, steps * trainer.args.gradient_accumulation_steps)
 

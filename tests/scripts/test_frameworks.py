@@ -76,6 +76,17 @@ def test_trainer_goes_on_to_its_last_step_on_fewer_ranks(script_run):
 
 
 @pytest.mark.slow
+def test_trainer_goes_on_with_the_same_samples_in_smaller_micro_batches(script_run):
+    command = "tiny_llm.py", "trainer", "out", "--max-steps"
+    undisturbed, run = script_run("--", *command).complete(), script_run("--", *command)
+    run.plant(saboteurs.at_a_step("step == 3 and once()", "os.kill(os.getpid(), 15)"))
+    keepstep("resume", run.complete().path, "--", *command, "--half-batch")
+    epochs = [[row["epoch"] for row in each.rows()] for each in (run, undisturbed)]
+    assert epochs[0] == epochs[1] and not run.events("warning")
+    torch.testing.assert_close(run.curve(), undisturbed.curve(), rtol=0, atol=0.02)  # dropout draws other masks
+
+
+@pytest.mark.slow
 def test_an_accelerate_loop_ends_with_the_same_bits_and_exports_its_model(script_run):
     undisturbed = script_run(*ARGS, "accelerated.py").complete()
     run = with_kills(script_run(*ARGS, "accelerated.py"), (4, 5, 8)).complete()

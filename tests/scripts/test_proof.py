@@ -141,4 +141,5 @@ def test_a_harmless_difference_never_stops_a_run(script_run, augmentation, batch
     run = script_run("checkpoint.memory.every=4", "--", "noisy.py", *map(str, (augmentation, batch, 4 * restarts + 4)))
     run.plant(saboteurs.at_a_step("True", SEALED, "step_begin"))
     run.plant(saboteurs.at_a_step("step > 4 and step % 4 == 3 and once()", KILL))
-    assert verdicts(run.complete()) == ["inexact"] * restarts
+    found = verdicts(run.complete())  # noise in the gradients alone may leave the next loss as it was
+    assert len(found) == restarts and set(found) - {"exact"} == {"inexact"}

@@ -60,6 +60,8 @@ arguments = {
     "disable_tqdm": True,
 }
 
+if "--half-batch" in flags:
+    arguments |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
 if "--max-steps" in flags:
     arguments["max_steps"] = 12
 

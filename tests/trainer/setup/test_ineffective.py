@@ -133,6 +133,8 @@ def test_no_documented_command_is_warned_of(warnings, monkeypatch):
         for line in re.findall(r"^keepstep run (.*)", script, re.MULTILINE):
             if "mine model=wide" not in line:  # the reader's own file
                 overrides = line.partition(" -- ")[0].removesuffix("&").replace("$ARGS", common)
+                if " -- " in line:  # the keys are checked as if there were no script
+                    overrides = re.sub(r"'?script\.\S+", "", overrides)
                 if "run.init_from" in line:  # stands in for the parent's sources
                     overrides += " data.path=[a,b]"
                 assert warnings(*shlex.split(overrides, comments=True)) == [], line
