@@ -52,7 +52,7 @@ end_step = AttachedSession.end_step
 def timed(self, **metrics):
     began = time.perf_counter()
     end_step(self, **metrics)
-    with open(self._guard.session.worker.run.path / "end_step.jsonl", "a") as file:
+    with open(self._link.session.worker.run.path / "end_step.jsonl", "a") as file:
         print(f'{{"step": {self.step}, "seconds": {time.perf_counter() - began}}}', file=file)
 AttachedSession.end_step = timed
 """

@@ -44,9 +44,10 @@ class Expected:
     setup: list[object] = field(default_factory=list)  # recorded with each fingerprint. See `leader.checkpoints.proof`.
     fingerprints: list[JsonDict] = field(default_factory=list)  # of the steps that are to be taken again, in order
     losses: list[float] = field(default_factory=list)  # of the latest steps, for the noise
-    # The fingerprints are from the process that saved the checkpoint, so a match shows that a restart loses nothing.
+    # A match would prove that a restart loses no state: the record is from the process that saved the checkpoint, and
+    # not from another restart, which would have lost the same state.
     can_prove: bool = False
-    needs_proof: bool = False  # no resume of this script has shown that yet
+    needs_proof: bool = False  # the workload is a script, and none of its resumes has given that proof yet
     stops: bool = True  # at a divergence
 
 

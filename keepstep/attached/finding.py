@@ -18,7 +18,7 @@ _NOT_THE_SCRIPT = ("keepstep", "runpy", "contextlib")
 
 def script_variables() -> dict[str, Any]:
     """The script's global variables, and those of the calls that have led here. Of two with one name, the outer."""
-    frames = list(_script_frames())
+    frames = list(script_frames())
     found: dict[str, Any] = {}
     for frame in frames:
         found |= _locals_of(frame)
@@ -68,7 +68,7 @@ def _parts_of(value: Any) -> list[tuple[str, Any]]:
     return [(f".{name}", part) for name, part in attributes.items() if not (is_module and name.startswith("_"))]
 
 
-def _script_frames() -> Iterator[FrameType]:
+def script_frames() -> Iterator[FrameType]:
     """Innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame:

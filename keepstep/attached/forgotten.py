@@ -18,13 +18,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from keepstep.attached import finding
-from keepstep.attached.state import local_digest
+from keepstep.attached.state import local_part
 from keepstep.checkpoint import tree
 from keepstep.checkpoint.objects import INTERNAL
 from keepstep.errors import UserError
 
-# The steps after which modules are checked for changes. An average of the weights may begin only after a warm-up.
-_LOOKS = [2**power for power in range(11)]
+_SAMPLED_VALUES = 64  # of each tensor, to see whether it has changed
 
 
 class Forgotten:
@@ -34,7 +33,7 @@ class Forgotten:
         self.adopted: dict[str, Any] = {}  # by the script's name for each
         # The modules that may yet be adopted. `ObjectState` takes those that its checkpoint holds.
         self.modules: dict[str, ModuleTensors] = {}
-        self._digests: dict[str, dict[str, str]] = {}
+        self._signatures: dict[str, dict[str, tuple[int, bytes]]] = {}
         covered = _ids_within(attached)
         found = {name: obj for name, obj in finding.reachable(variables).items() if id(obj) not in covered}
         for path, obj in found.items():
@@ -51,22 +50,20 @@ class Forgotten:
 
     def watch(self, step: int, saved: Mapping[str, Any]) -> None:
         """Call it once the state of `step` is restored, with the objects that are saved."""
-        if step < _LOOKS[-1]:
-            self._digests = {name: module.digests() for name, module in self.modules.items() if name not in saved}
+        self._signatures = {name: module.signatures() for name, module in self.modules.items() if name not in saved}
         if step == 0:
             self._hook = register_optimizer_step_pre_hook(lambda optimizer, *_: self._stepped.add(optimizer))
 
-    def changed_modules(self, step: int) -> dict[str, "ModuleTensors"]:
-        """The modules that are to be adopted after this step."""
-        if step not in _LOOKS:
-            return {}
+    def changed_modules(self) -> dict[str, "ModuleTensors"]:
+        """The modules that have changed since `watch`, each only once. Call it before each snapshot."""
         changed = {}
-        for name, before in self._digests.items():
+        for name, before in list(self._signatures.items()):
             module = self.modules[name]
-            if keys := {key for key, digest in module.digests().items() if digest != before.get(key)}:
-                module.saves_weights = any(isinstance(module.tensors()[key], nn.Parameter) for key in keys)
+            if keys := {key for key, signature in module.signatures().items() if signature != before.get(key)}:
+                tensors = module.tensors()
+                module.saves_weights = any(isinstance(tensors[key], nn.Parameter) for key in keys)
                 changed[name] = module
-        self._digests = {name: before for name, before in self._digests.items() if name not in changed}
+                del self._signatures[name]
         return changed
 
     def look_after_first_step(self, training_loader: Any) -> tuple[list[str], list[str]]:
@@ -137,8 +134,15 @@ class ModuleTensors:
                     found[f"{path}.{key}".removeprefix(".")] = tensor
         return {key: tensor for key, tensor in found.items() if tensor.layout == torch.strided}
 
-    def digests(self) -> dict[str, str]:
-        return {key: local_digest(tensor) for key, tensor in self.tensors().items()}
+    def signatures(self) -> dict[str, tuple[int, bytes]]:
+        """Each tensor's count of writes, and a sample of its values, since a write through `.data` is not counted."""
+        tensors = {key: tensor for key, tensor in self.tensors().items() if local_part(tensor).numel()}
+        # All copies to the host are issued before the first is waited for.
+        samples = {key: _sample(tensor).to("cpu", non_blocking=True) for key, tensor in tensors.items()}
+        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        writes = {key: 0 if tensor.is_inference() else tensor._version for key, tensor in tensors.items()}
+        return {key: (writes[key], samples[key].numpy().tobytes()) for key in tensors}
 
     def state_dict(self) -> dict[str, Tensor]:
         return {key: t for key, t in self.tensors().items() if self.saves_weights or not isinstance(t, nn.Parameter)}
@@ -148,6 +152,11 @@ class ModuleTensors:
         for key, saved in state.items():
             tensors[key].detach().copy_(saved)
         self.saves_weights = any(isinstance(tensors[key], nn.Parameter) for key in state)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    flat: Tensor = local_part(tensor.detach()).flatten()
+    return flat[:: len(flat) // _SAMPLED_VALUES | 1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _ids_within(objects: Mapping[str, Any]) -> set[int]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from keepstep.attached import generators
 from keepstep.attached.data.batches import Batches
-from keepstep.attached.evidence import Evidence
 from keepstep.attached.generators import Generators, States
+from keepstep.attached.loop_watch import LoopWatch
 
 
 class LoopState:
@@ -17,7 +17,7 @@ class LoopState:
     """
 
     def __init__(self, batches: Batches) -> None:
-        self._batches, self.evidence = batches, Evidence()
+        self._batches, self.watch = batches, LoopWatch()
         self._restored: dict[str, Any] | None = None
         self._before_batches: States = {}  # the generators when the script last left keepstep's code, outside a pass
         self.framework: Any = None  # the state of a loop that is not the script's own, such as transformers' Trainer
@@ -27,7 +27,7 @@ class LoopState:
             "generators": generators.get_state(),
             "before_batches": generators.to_text(self._before_batches if self._batches.is_reading else {}),
             "batches": self._batches.state_dict(),
-            "evidence": self.evidence.state_dict(),
+            "watch": self.watch.state_dict(),
         }
         if self.framework:
             state["framework"] = self.framework.state_dict()
@@ -39,7 +39,7 @@ class LoopState:
         if self.framework:
             self.framework.load_state_dict(state["framework"])
         self._batches.load_state_dict(state["batches"])
-        self.evidence.load_state_dict(state.get("evidence", self.evidence.state_dict()))
+        self.watch.load_state_dict(state.get("watch", self.watch.state_dict()))
         self._restored = state.get("generators") or generators.get_state()
         generators.set_state(self._restored)
         Generators().set(json.loads(state.get("before_batches", "{}")))

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 
 from keepstep.attached.data.batches import Batches
-from keepstep.attached.guard import AttachSettings, Guard
+from keepstep.attached.link import AttachSettings, RunLink
 from keepstep.attached.loop_state import LoopState
+from keepstep.attached.loop_watch import Knowledge
 from keepstep.attached.metrics import number
 from keepstep.attached.variables import Variables
 from keepstep.checkpoint.objects import INTERNAL
@@ -37,11 +38,11 @@ class AttachedSession:
         self._objects = objects
         self._batches = Batches(self._warn, self._diverge)
         self._loop_state = LoopState(self._batches)
-        self._guard: Guard | None = None
+        self._link: RunLink | None = None
         self._step = 0
         # The script has read `step` or `epoch`, passed `epochs` or attached variables, so its loop can resume.
         self._knows_place = any(isinstance(obj, Variables) for obj in objects.values())
-        self._has_warned_of_place = False
+        self._knows_epoch = self._has_warned_of_place = False
         self._passes_asked = 0
         self._phase = "compile"  # for the hang watchdog
         self._was_finished = False  # the restored checkpoint was saved by `finish`
@@ -57,15 +58,15 @@ class AttachedSession:
     @property
     def epoch(self) -> int:
         """The number of finished passes of `batches`."""
-        self._knows_place = True
+        self._knows_place = self._knows_epoch = True
         return self._batches.epoch
 
     def connect(self, worker: WorkerContext, settings: AttachSettings) -> None:
         """Restores the objects if the run has a checkpoint."""
-        self._guard = guard = Guard(worker, settings, self._objects, self._batches, self._loop_state)
-        self._step = guard.session.step
-        if guard.state.final_attempt is not None:
-            self._was_finished = guard.state.final_attempt > settings.reopened_after
+        self._link = link = RunLink(worker, settings, self._objects, self._batches, self._loop_state)
+        self._step = link.session.step
+        if link.state.final_attempt is not None:
+            self._was_finished = link.state.final_attempt > settings.reopened_after
             self._reopened_at = None if self._was_finished else self._step
         self._loop_state.note_generators()
 
@@ -79,6 +80,7 @@ class AttachedSession:
             self._warn("The script had already called finish, so `batches` gives no more batches.")
             return iter(())
         self._knows_place |= epochs is not None
+        self._knows_epoch |= epochs is not None
         self._passes_asked += 1
         if self._passes_asked > 1 or self._batches.epoch > 0:
             self._require_place("for epoch in range(session.epoch, N)")
@@ -93,7 +95,7 @@ class AttachedSession:
         outer = self._phase
         self._mark(f"'{name}'")
         try:
-            with self._guard.pace.paused() if self._guard else nullcontext():
+            with self._link.pace.paused() if self._link else nullcontext():
                 yield
         finally:
             self._mark("step" if self._phase == "step" else outer)  # a step may have ended inside
@@ -101,8 +103,8 @@ class AttachedSession:
 
     def end_step(self, **metrics: Any) -> None:
         """Ends a step, on all ranks, and records rank 0's metrics. May take a snapshot, or raise SystemExit to stop."""
-        guard = self._guard
-        if (self.is_finished or self._was_finished) and not (guard and guard.has_stopped):
+        link = self._link
+        if (self.is_finished or self._was_finished) and not (link and link.has_stopped):
             raise UserError(f"end_step was called, but finish has ended this run's training at step {self._step}.")
         row = {name: number(name, value) for name, value in metrics.items()}
         if not self._passes_asked:
@@ -110,24 +112,24 @@ class AttachedSession:
         self._step += 1
         self._phase = "step"
         self._loop_state.forget_restored_generators()
-        if guard:
-            may_know_place = self._knows_place or self._passes_asked > 0 or self._has_custom_object()
-            goes_on = guard.end_step(self._step, row, may_know_place)
-            self.is_finished = guard.has_stopped
+        if link:
+            may_know_step = self._knows_place or self._passes_asked > 0 or self._has_custom_object()
+            goes_on = link.end_step(self._step, row, Knowledge(may_know_step, self._knows_epoch))
+            self.is_finished = link.has_stopped
             if not goes_on:
                 raise SystemExit(0)
             self._loop_state.note_generators()
 
     def finish(self) -> None:
         """Call it on all ranks after the last step. Returns once the state is in shared storage."""
-        if self._guard and self._guard.has_stopped:
+        if self._link and self._link.has_stopped:
             raise SystemExit(0)
-        if self._guard and not self.is_finished:
+        if self._link and not self.is_finished:
             # The final checkpoint already includes what the script does before `finish`. The restarted script has now
             # done it a second time, so load the checkpoint again.
             if self._was_finished or self._reopened_at == self._step:
-                self._guard.state.load()
-            self._guard.finish()
+                self._link.state.load()
+            self._link.finish()
             self._mark("exit")
         self.is_finished = True
 
@@ -150,14 +152,14 @@ class AttachedSession:
             )
 
     def _diverge(self, reason: str) -> None:
-        assert self._guard
-        self._guard.session.report_verdict(Verdict("diverged", f"{reason}."))
+        assert self._link
+        self._link.session.report_verdict(Verdict("diverged", f"{reason}."))
 
     def _mark(self, phase: str) -> None:
         self._phase = phase
-        if self._guard:
-            self._guard.session.worker.client.mark(phase)
+        if self._link:
+            self._link.session.worker.client.mark(phase)
 
     def _warn(self, text: str) -> None:
-        if self._guard:
-            self._guard.warn(text)
+        if self._link:
+            self._link.warn(text)

@@ -14,7 +14,9 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
-from keepstep.attached import built, optimizers
+from keepstep import proof
+from keepstep.attached import optimizers
+from keepstep.attached.new_settings import BuiltSettings
 from keepstep.checkpoint import load, objects, restore, tree
 from keepstep.checkpoint.boxes import Box
 from keepstep.checkpoint.progress import Progress
@@ -51,7 +53,8 @@ class ObjectState:
         self._parameter_names: dict[str, list[str | None]] = {}
         self._index = torch.empty(0, dtype=torch.uint8)
         self._shards: list[TensorShard] = []
-        self._built = json.dumps(built.settings_of(attached))
+        self.setup = proof.hash_of(worker.start.expected.get("setup"))  # of the run's ranks, arguments and code
+        self._built = BuiltSettings(attached)
         for name, obj in attached.items():
             self.add(name, obj)
 
@@ -148,11 +151,16 @@ class ObjectState:
             _copy_to_replicas(tensor)
 
         self._ever_own, self.final_attempt = index["own"], manifest.attempt if manifest.final else None
-        moved = set(self._positions)
+        moved = set(self._positions)  # the groups of these optimizers cannot be compared with the saved ones
         self._give_back(
             tree.decode(index["tree"], lambda node: tensors[node["name"]]), is_new_rank=rank >= manifest.ranks
         )
-        self._apply_new_settings(json.loads(index.get("built", "{}")), moved)
+        is_changed_run = index.get("setup", self.setup) != self.setup
+        changes = self._built.apply(index["built"], skipped=moved) if is_changed_run else {}
+        for name, keys in changes.items():
+            if rank == 0:
+                text = f"The script has built {name} with another {', '.join(keys)}, which applies from here on."
+                client.event("setting_changed", text, object=name, keys=keys)
         if manifest.ranks != self._world.size and rank == 0:
             client.event("warning", _what_is_lost(manifest.ranks, self._world.size, index["own"]))
         return Progress(manifest.step, manifest.samples, manifest.updates)
@@ -175,7 +183,8 @@ class ObjectState:
                 "own": own,
                 "tree": root,
                 "parameters": self._parameter_names,
-                "built": self._built,
+                "built": self._built.text,
+                "setup": self.setup,
             }
         ).encode()
 
@@ -209,15 +218,6 @@ class ObjectState:
                 shards.append(replace(shard, may_be_infinite=name in self._infinite, may_be_nan=may_be_nan))
         # Widest dtype first, so that each shard is aligned in the file.
         return sorted(shards, key=lambda shard: -shard.tensor.dtype.itemsize)
-
-    def _apply_new_settings(self, then: Mapping[str, built.Settings], moved: set[str]) -> None:
-        """`moved` names the optimizers whose parameters have moved, so that their groups cannot be compared."""
-        for name, now in json.loads(self._built).items():
-            if name in then and name not in moved:
-                keys = sorted(set(built.apply_changes(self._objects[name], then[name], now)))
-                if keys and self._world.rank == 0:
-                    text = f"The script has built {name} with another {', '.join(keys)}, which applies from here on."
-                    self._worker.client.event("setting_changed", text, object=name, keys=keys)
 
     def _match_names(self, saved: list[str]) -> None:
         for name in saved:
@@ -348,6 +348,7 @@ def _what_is_lost(saved_ranks: int, ranks: int, own: set[str]) -> str:
     names = sorted(name for name in own if not name.startswith(f"{objects.INTERNAL}/"))
     listed = "".join(f", {name}" for name in names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
     return (
-        f"The checkpoint has {saved_ranks} ranks, and this attempt {ranks}. What each rank has of its own cannot be "
+        f"The checkpoint has {saved_ranks} {'ranks' if saved_ranks > 1 else 'rank'}, and this attempt {ranks}. "
+        f"What each rank has of its own cannot be "
         f"divided anew: its random generators{listed}. So the result differs from here on."
     )

@@ -69,7 +69,7 @@ class _TrainerSession(AttachedSession):
     def __init__(self, trainer: Any, objects: dict[str, Any]) -> None:
         super().__init__(objects)
         self._trainer = trainer
-        self._knows_place = True
+        self._knows_place = self._knows_epoch = True
         self._losses: list[torch.Tensor] = []  # the losses of this step's micro-batches
         self._row: dict[str, Any] | None = None  # the metrics of a step that is computed, but not yet ended
         self._reported_logs = 0
@@ -99,7 +99,7 @@ class _TrainerSession(AttachedSession):
         if self._host.start.resuming:
             resume_from_checkpoint = None
         output = train(resume_from_checkpoint, *args, **kwargs)
-        if not self._guard:
+        if not self._link:
             raise UserError(_OWN_LOOP)
         # The Trainer has added this loss to its total by now, and a later restart must not add it again.
         self._trainer._tr_loss.zero_()
@@ -143,8 +143,8 @@ class _TrainerSession(AttachedSession):
             self._has_begun_epoch, self._reported_logs = True, len(trainer.state.log_history)
         trainer.control = self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
         if is_resumed and batches.taken and self._has_epoch_callback():
-            assert self._guard
-            self._guard.state.load()  # undoes the `on_epoch_begin` callbacks, whose effects the saved state already has
+            assert self._link
+            self._link.state.load()  # undoes the `on_epoch_begin` callbacks, whose effects the saved state already has
             self._fit_place_to_batch(kwargs["num_update_steps_per_epoch"])
         run_epoch(epoch=epoch, train_dataloader=batches.rest_of_epoch(train_dataloader), **kwargs)
         batches.end_epoch()
@@ -168,9 +168,9 @@ class _TrainerSession(AttachedSession):
         """Whether any rank has a callback that overrides `on_epoch_begin`. All ranks must call it."""
         from transformers import TrainerCallback
 
-        assert self._guard
+        assert self._link
         methods = {type(callback).on_epoch_begin for callback in self._trainer.callback_handler.callbacks}
-        return any(self._guard.session.world.sum_over_ranks([bool(methods - {TrainerCallback.on_epoch_begin})]))
+        return any(self._link.session.world.sum_over_ranks([bool(methods - {TrainerCallback.on_epoch_begin})]))
 
     def _get_batch_samples(self, get_batch_samples: Method, *args: Any, **kwargs: Any) -> Any:
         self._end_computed_step()
@@ -198,11 +198,11 @@ class _TrainerSession(AttachedSession):
         A gradient that is not finite makes the loss NaN, so that the step is replayed. A loss that is not finite does
         no harm if the gradient is: a batch with no trained token has the loss 0/0.
         """
-        assert self._guard
-        world = self._guard.session.world
+        assert self._link
+        world = self._link.session.world
         own_loss, self._losses = float(sum(self._losses)), []
         norm = None if grad_norm is None else float(grad_norm)
-        with self._guard.pace.paused():
+        with self._link.pace.paused():
             total, norms = world.sum_over_ranks([own_loss if math.isfinite(norm or 0) else math.nan, norm or 0])
         is_harmless = not math.isfinite(total) and norm is not None and math.isfinite(norms)
         is_overflow = self._trainer.accelerator.optimizer_step_was_skipped  # routine with fp16 loss scaling

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from keepstep import world
-from keepstep.attached.guard import AttachSettings
+from keepstep.attached.link import AttachSettings
 from keepstep.attached.session import AttachedSession
 from keepstep.errors import UserError
 from keepstep.protocol import messages

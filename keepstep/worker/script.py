@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from keepstep import world
-from keepstep.attached.guard import AttachSettings
+from keepstep.attached.link import AttachSettings
 from keepstep.errors import UserError
 from keepstep.protocol import messages
 from keepstep.protocol.client import AgentClient, AlreadyReported
@@ -213,5 +213,5 @@ def _report(error: BaseException, client: AgentClient) -> None:
     print(text, end="", file=sys.stderr)
     threads.background(atexit._run_exitfuncs).join(_ATEXIT_SECONDS)
     first_line = str(error).strip().partition("\n")[0].removesuffix(".")
-    client.send(messages.WorkerError(f"{type(error).__name__}: {first_line}", traceback=text))
+    client.send(messages.WorkerError(f"{type(error).__name__}: {first_line}".removesuffix(": "), traceback=text))
     raise AlreadyReported

@@ -85,9 +85,11 @@ def _batches_differ(reference: RunFolder, other: RunFolder) -> bool:
     """Whether the first step whose fingerprints differ has other samples or another batch."""
     expected = {row["step"]: row["fingerprint"] for row in journal.tail(reference.metrics)}
     rows = sorted(journal.tail(other.metrics), key=lambda row: row["step"])
-    pairs = ((expected.get(row["step"], row["fingerprint"]), row["fingerprint"]) for row in rows)
-    then, now = next((pair for pair in pairs if pair[0] != pair[1]), ({}, {}))
-    return any(then.get(part) != now.get(part) for part in ("samples", "batch"))
+    for row in rows:
+        then, now = expected.get(row["step"]), row["fingerprint"]
+        if then and then != now:
+            return any(then[part] != now[part] for part in ("samples", "batch"))
+    return False
 
 
 def _last_step(run: RunFolder) -> int:
@@ -102,7 +104,7 @@ def _first_difference(reference: RunFolder, other: RunFolder) -> Difference | No
     for row in _digests(other):
         if row["step"] <= last:
             digests = expected[row["step"], row["rank"]]
-            if names := [name for name, digest in row["digests"].items() if digest != digests.get(name)]:
+            if names := [name for name, digest in row["digests"].items() if digest != digests.get(name, digest)]:
                 found.append(Difference(row["step"], row["rank"], names))
     return min(found, default=None)
 

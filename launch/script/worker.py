@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import keepstep.worker.main
-from keepstep.attached.guard import AttachSettings
+from keepstep.attached.link import AttachSettings
 from keepstep.checkpoint import manifest
 from keepstep.launch.config import LaunchConfig, saving
 from keepstep.launch.records import named_files, project

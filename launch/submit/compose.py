@@ -199,6 +199,9 @@ def _as_user_errors() -> Iterator[None]:
             if equals
             else "Write it as KEY=VALUE, or put a script after --."
         )
+        if value.startswith("[") and value.endswith("]"):
+            quoted = ",".join(f'"{item}"' for item in value[1:-1].split(","))
+            remedy = f"If it is a list of plain text, quote each item: '{key}=[{quoted}]'"
         raise UserError(f"Cannot read the override {error.override}. {remedy}") from None
     except MissingConfigException as error:
         if not error.options:

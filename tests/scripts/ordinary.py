@@ -45,7 +45,10 @@ def batches():
             yield from session.batches(torch.randperm(int(Path("samples").read_text())).split(8))
 
 
+limit = 20 if "own limit" in habits else None
 for indices in batches():
+    if limit and updates >= limit:
+        break
     inputs = x[indices] + (0 if "no variables" in habits else previous)
     loss = nn.functional.mse_loss(model(inputs * (torch.nan if "bad" in habits and updates == 4 else 1)), y[indices])
     scaler.scale(loss).backward()

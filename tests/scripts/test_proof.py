@@ -66,6 +66,7 @@ def test_a_diverged_run_keeps_all_it_had_stops_again_and_goes_on_once_the_cause_
     [
         ("own iterator", "The script's DataLoader starts again at its first batch"),
         ("own schedule", "another learning rate than before the restart. The script's updates began anew"),
+        ("own limit", "would train too long. The script's updates began anew"),
         ("from the start", "would train too long. The script's updates began anew"),
     ],
 )

@@ -18,6 +18,10 @@ from keepstep.errors import UserError
 from keepstep.world import World
 
 _VERSION = 2
+_UNKNOWN_REST = (
+    "The data or its division into batches has changed, and the samples that this epoch has seen are not known. "
+    "It goes on at the same share of the epoch, and may repeat some samples and leave out others."
+)
 
 
 class Shape(NamedTuple):
@@ -33,6 +37,7 @@ class Batches:
         """`diverge` is told why the pass cannot go on as it would have. It may return, and the pass then goes on."""
         self._warn, self._diverge = warn, diverge
         self.world: World | None = None  # None outside a run, where nothing is saved or compared
+        self.setup = 0  # a hash of the run's arguments and code
         self.epoch = 0
         self.taken = 0  # batches already yielded in this pass
         self.is_reading = False  # the script is inside a loop over `passes`
@@ -63,6 +68,7 @@ class Batches:
             "reader": self._reader.state(self.taken if self._pass else None),
             "own": generators.to_text(self._reader.generators.get_own()),
             "shape": tuple(self._shape),
+            "setup": self.setup,
             "seen": self._seen.bits if self._seen else None,
             "handed_over": self._handed_over,
         }
@@ -156,8 +162,10 @@ class Batches:
     def _fit_to_shape(self, place: Place, saved: dict[str, Any]) -> Place:
         """The place at which the pass goes on, if the data, the batch size or the ranks are not those of `saved`."""
         then, now = Shape(*saved["shape"]), self._shape
-        # A script that divides its data among the ranks by itself, or a list of batches, has a new length then.
-        if then.samples != now.samples and then.ranks == now.ranks:
+        is_list = isinstance(self._reader, SequenceReader)
+        # A script may divide its data among the ranks by itself, and may cut its list of batches by an argument.
+        may_differ = then.ranks != now.ranks or (is_list and saved["setup"] != self.setup)
+        if then.samples != now.samples and not may_differ:
             change = f"The data had {then.samples or 0:,} items, and now has {now.samples or 0:,}"
             self._diverge(f"{change}, so the epoch cannot go on where it was. Restore the data")
         if then == now or "position" in place.saved:
@@ -166,6 +174,9 @@ class Batches:
         if isinstance(self._reader, IndexedReader):
             self._handed_over = {"seen": saved["seen"] if then.samples == now.samples else None, "count": count}
             self.taken = 0
+        elif is_list:
+            self._warn(_UNKNOWN_REST)
+            self.taken = self.taken * (now.samples or 0) // (then.samples or 1)
         else:
             self.taken = self._batches_to_skip(count)
         return Place(self.taken, {}, {})
@@ -180,15 +191,12 @@ class Batches:
         return itertools.islice(draws, self._batches_to_skip(handed_over["count"]), None)
 
     def _batches_to_skip(self, samples: int) -> int:
-        self._warn(
-            "The data or its division among the ranks has changed, and the samples that this epoch has seen are not "
-            "known. It goes on after as many samples as before, and may repeat some and leave out others."
-        )
+        self._warn(_UNKNOWN_REST)
         return samples // (self._shape.batch_size * self._shape.ranks)
 
 
 def _restore_own_generators(reader: Reader, place: Place) -> None:
-    """Between two passes. A generator with another seed was made for the coming pass, and stays as it is."""
+    """Restores them between two passes, except those that the script has seeded anew, as it may for each epoch."""
     make_lazy_generators(reader, place.own)
     present = reader.generators.get_own()
     same = {name for name, state in place.own.items() if generators.has_same_seed(state, present.get(name, state))}

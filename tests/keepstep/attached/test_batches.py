@@ -155,6 +155,13 @@ def test_data_of_another_length_is_a_divergence(make):
     assert "had 100 items, and now has 104" in reasons[0]
 
 
+def test_a_list_that_new_arguments_cut_finer_goes_on_at_the_same_share():
+    batches = new_batches()
+    next(batches.passes(torch.arange(8).split(4), 1))
+    (resumed := new_batches(snapshot(batches))).setup = 1
+    assert list(map(values, resumed.passes(torch.arange(8).split(2), 1))) == [[4, 5], [6, 7]]
+
+
 def on_ranks(count, states, make_loader, steps=None):
     """Reads on, on so many ranks. Returns the samples, the ranks' states, and the warnings."""
     store, warnings = HashStore(), []

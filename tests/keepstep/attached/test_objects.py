@@ -1,19 +1,19 @@
 """Variables, optimizers' settings, and the look for objects that are not attached."""
 
 import gc
-import json
 import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, OneCycleLR, SequentialLR, StepLR
 from torch.utils.data import DataLoader
 
 import keepstep
-from keepstep.attached import built, optimizers
+from keepstep.attached import optimizers
 from keepstep.attached.forgotten import Forgotten
+from keepstep.attached.new_settings import BuiltSettings
 
 
 def test_variables_are_assigned_and_a_parameter_and_a_generator_keep_their_identity():
@@ -43,22 +43,44 @@ def test_optimizer_state_follows_names_into_other_groups():
     assert third not in new.state and [group["lr"] for group in new.param_groups] == [2, 1]
 
 
-def test_a_setting_that_is_built_anew_wins_over_the_saved_one():
-    def build(lr, steps):
-        optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr)
-        objects = {"optimizer": optimizer, "scheduler": CosineAnnealingLR(optimizer, steps)}
-        return objects, json.loads(json.dumps(built.settings_of(objects)))
+SCHEDULES = {
+    "cosine": CosineAnnealingLR,
+    "linear": lambda optimizer, steps: LinearLR(optimizer, 1, 0, steps),
+    "lambda": lambda optimizer, steps: LambdaLR(optimizer, lambda step: 1 - step / steps),
+    "one cycle": lambda optimizer, steps: OneCycleLR(optimizer, optimizer.defaults["lr"], steps),
+    "warm-up": lambda optimizer, steps: SequentialLR(
+        optimizer, [LinearLR(optimizer, 0.1, 1, 2), CosineAnnealingLR(optimizer, steps - 2)], [2]
+    ),
+}
 
-    (old, then), (new, now) = build(1.0, 2), build(0.1, 4)
-    old["optimizer"].step()
-    old["scheduler"].step()
+
+@pytest.mark.parametrize("kind", SCHEDULES)
+@pytest.mark.parametrize("settings", [(1.0, 6), (0.1, 6), (1.0, 12)])
+def test_a_schedule_that_is_built_anew_goes_on_as_if_it_had_been_there_from_the_start(kind, settings):
+    def build(lr, steps):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr, momentum=0.9)
+        return {"optimizer": optimizer, "scheduler": SCHEDULES[kind](optimizer, steps)}
+
+    def rates(objects, steps):
+        for _ in range(steps):
+            yield objects["optimizer"].param_groups[0]["lr"]
+            objects["optimizer"].step()
+            objects["scheduler"].step()
+
+    old, new = build(1.0, 6), build(*settings)
+    then, now = BuiltSettings(old), BuiltSettings(new)
+    list(rates(old, 4))
     for name, obj in new.items():
         obj.load_state_dict(old[name].state_dict())
-        assert not list(built.apply_changes(obj, then[name], then[name]))
-        assert list(built.apply_changes(obj, then[name], now[name]))
-    scheduler = new["scheduler"]
-    assert new["optimizer"].param_groups[0]["lr"] == pytest.approx(0.05)
-    assert (scheduler.T_max, scheduler.base_lrs, scheduler.last_epoch) == (4, [0.1], 1)
+    assert bool(now.apply(then.text, set())) == (settings != (1.0, 6))
+    assert list(rates(new, 2)) == list(rates(build(*settings), 6))[4:]
+
+
+def test_a_new_rate_scales_one_that_the_script_has_moved():
+    old, new = (torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr) for lr in (1.0, 0.5))
+    then, now = BuiltSettings({"optimizer": old}), BuiltSettings({"optimizer": new})
+    new.param_groups[0]["lr"] = 0.25
+    assert now.apply(then.text, set()) == {"optimizer": ["lr"]} and new.param_groups[0]["lr"] == 0.125
 
 
 def test_only_what_trains_and_is_not_saved_is_adopted_or_refused():
@@ -76,7 +98,9 @@ def test_only_what_trains_and_is_not_saved_is_adopted_or_refused():
     model(teacher(backbone(torch.randn(4, 2)))).sum().backward()
     probe.step()
     second.step()
-    (changed,) = forgotten.changed_modules(1).values()
+    (changed,) = forgotten.changed_modules().values()
     assert list(changed.state_dict()) == ["running_mean", "running_var", "num_batches_tracked"]
     (certain,), (possible,) = forgotten.look_after_first_step(None)
     assert "optimizer=second" in certain and "persistent_workers" in possible and loader
+    teacher.weight.data.mul_(0.5)
+    assert list(forgotten.changed_modules()) == ["teacher"]

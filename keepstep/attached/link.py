@@ -12,6 +12,7 @@ from keepstep.attached import ddp, evidence
 from keepstep.attached.data.batches import Batches
 from keepstep.attached.forgotten import Forgotten
 from keepstep.attached.loop_state import LoopState
+from keepstep.attached.loop_watch import Knowledge
 from keepstep.attached.metrics import Spikes
 from keepstep.attached.pace import Pace
 from keepstep.attached.state import ObjectState
@@ -42,7 +43,7 @@ class AttachSettings:
     may_diverge: bool = False  # recovery.on_divergence=continue
 
 
-class Guard:
+class RunLink:
     def __init__(
         self,
         worker: WorkerContext,
@@ -52,7 +53,8 @@ class Guard:
         loop_state: LoopState,
     ) -> None:
         """Restores the objects if the run has a checkpoint."""
-        self._settings, self._batches, self._evidence = settings, batches, loop_state.evidence
+        self._settings, self._batches, self._watch = settings, batches, loop_state.watch
+        self._evidence = evidence.Evidence(self._watch)
         self._client, self._world, start = worker.client, worker.world, worker.start
         self._forgotten = Forgotten(objects)
         objects = {**objects, **self._forgotten.adopted}
@@ -63,7 +65,7 @@ class Guard:
         self.state.optional = self._forgotten.modules
         if not ddp.fix_buckets() and self._world.size > 2:
             self.warn("With a static graph or sparse gradients, DDP may round differently after a restart.")
-        batches.world = self._world
+        batches.world, batches.setup = self._world, self.state.setup
         self.session = Session(worker, self.state, settings.save, Stopwatch(torch.device("cpu")), self._refresh)
         self.session.explain = self._evidence.explain
         try:
@@ -86,18 +88,20 @@ class Guard:
         self.has_stopped = False  # the attempt has saved its last step, and may take steps that only serve the proof
         self.session.stopwatch.lap()
 
-    def end_step(self, step: int, row: dict[str, Any], knows_place: bool) -> bool:
+    def end_step(self, step: int, row: dict[str, Any], knows: Knowledge) -> bool:
         """Returns whether the script is to go on."""
         if self.has_stopped:
             return self._end_step_ahead(step, row)
         session = self.session
         self.pace.end_step(step)
         has_good_gradients = self._updates.end_step()
-        self._look(step, knows_place)
+        self._look(step, knows)
         loss = None if self._updates.is_skipping else row.get("loss")
         is_bad = not (has_good_gradients and math.isfinite(loss or 0))
         own = [False, is_bad, self._spikes.check(step, loss)]
         fingerprint = self._agree(step, session.all_reduce(own, self._own_numbers(row)))
+        if self._evidence.is_loop_anew and step == self._resumed_step + 1:  # there may be no step to compare
+            session.report_verdict(self._evidence.verdict_on_loop())
         row = {name: value if value is None or math.isfinite(value) else None for name, value in row.items()}
         seconds = sum(session.stopwatch.lap().values())
         session.report_step(row | {"seconds": seconds}, fingerprint)
@@ -143,12 +147,8 @@ class Guard:
             self._client.report_and_wait(messages.AnomalyFound(step, sample=step, spike=not bad, trials=[[]]))
         return self._evidence.fingerprint(numbers, self.session.hardware)
 
-    def _look(self, step: int, knows_place: bool) -> None:
+    def _look(self, step: int, knows: Knowledge) -> None:
         """Looks for state that a restart would lose. Most of that happens in the first steps."""
-        changed = self._forgotten.changed_modules(step)
-        for name, module in changed.items():
-            self.state.add(name, module)
-        self._announce(changed)
         if step == 1:
             certain, possible = self._forgotten.look_after_first_step(self._batches.loader)
             for text in possible:
@@ -156,13 +156,17 @@ class Guard:
             for text in certain:
                 self._refuse(text)
         if step <= proof.STEPS:
-            self._evidence.note_early_step(step, has_own_data=self._batches.loader is None)
+            self._watch.note_early_step(step, has_own_data=self._batches.loader is None)
             if self._updates.has_pending_gradients():
                 self._refuse(_PENDING)
-        if step == self._resumed_step + 1 and self.session.comparison.needs_proof:
-            self._evidence.look_after_resume(step, knows_place)
+        if step == self._resumed_step + 1 and self._resumed_step:
+            self._evidence.look_after_resume(step, self._batches.epoch, knows)
 
     def _refresh(self) -> int | None:
+        changed = self._forgotten.changed_modules()
+        for name, module in changed.items():
+            self.state.add(name, module)
+        self._announce(changed)
         self._batches.share_seen()
         return self.state.refresh()
 
