@@ -18,22 +18,18 @@ TWO_NODES = "launcher.nodes=2", "launcher.procs_per_node=1"
 _SLOW_STORAGE = 'faults.at("copy")(lambda tier, part: time.sleep(40))'
 
 
-def time_lost(run: Run) -> float:
-    return statistics.mean(times_lost(run))
-
-
-def times_lost(run: Run) -> list[float]:
-    """For each of some kills that are spread evenly over a step: when the next step ends, less when it would have."""
+def time_lost(run: Run, kills: int = KILLS) -> float:
+    """The mean over kills that are spread evenly over a step: when the next step ends, less when it would have."""
     rows, losses = run.rows(6), []
     pace = statistics.median(b["time"] - a["time"] for a, b in itertools.pairwise(rows[1:]))
-    for kill in range(KILLS):
+    for kill in range(kills):
         last = run.rows(len(rows) + 2)[-1]
-        time.sleep(max(0, last["time"] + pace * (kill + 0.5) / KILLS - time.time()))
+        time.sleep(max(0, last["time"] + pace * (kill + 0.5) / kills - time.time()))
         os.kill(run.victim(), signal.SIGKILL)
         while (rows := run.rows(0))[-1]["attempt"] == last["attempt"] or rows[-1]["step"] <= last["step"]:
             run.pause(0.05)
         losses.append(rows[-1]["time"] - last["time"] - pace * (rows[-1]["step"] - last["step"]))
-    return losses
+    return statistics.mean(losses)
 
 
 def killed() -> bool:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.recovery import time_lost, times_lost
+from benchmarks.recovery import time_lost
 from benchmarks.runs import PRECISION, Run, in_turn, in_workers, main, peer, report, running, spread
 
 ROUNDS = int(os.environ.get("ROUNDS", 10))
@@ -79,11 +79,10 @@ def overhead() -> bool:
 
 def killed() -> bool:
     with attached() as run:
-        first, *later = times_lost(run)
-    ours = statistics.mean(later)
+        first, ours = time_lost(run, kills=1), time_lost(run)
     with peer("peer.py", f"--precision={PRECISION}", "--save-every=1") as run:
         theirs = time_lost(run)
-    print(f"The first kill, whose resume takes two steps again, costs {first:.1f} s.")
+    print(f"The first kill, whose resume takes at least two steps again, costs {first:.1f} s.")
     what = f"time that a Trainer loses to a later kill, attached / under torchrun ({ours:.1f} s, {theirs:.1f} s)"
     return report(what, ours / theirs, 0.25)
 

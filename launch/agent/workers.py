@@ -108,6 +108,8 @@ def environment(config: LaunchConfig, node: Node) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": str(node.threads(config.resolved.procs_per_node)),
         "GOMP_SPINCOUNT": "1000",  # OpenMP's long spins make a step 10 times slower on cores that are shared
+        # With huge pages, a killed worker's memory is freed sooner, and a new one's first step has fewer page faults.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         "TORCH_FR_BUFFER_SIZE": "2000",  # NCCL's flight recorder. TORCH_NCCL_ENABLE_TIMING can hang its watchdog.
         "TORCH_CPP_LOG_LEVEL": "ERROR",
         **config.workload.environment(),
