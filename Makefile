@@ -25,7 +25,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 test-all: # needs all that the others do
 	$(MAKE) test test-compat test-models test-scripts test-browser test-examples test-null-gpu test-site test-slurm test-cloud ARGS='--slow $(ARGS)'
