@@ -23,7 +23,7 @@ def test_pairing_singles_out_the_bad_nodes(count):
 @pytest.fixture
 def judge(monkeypatch):
     """Takes each node's GFLOP/s in turn, with None for a wrong answer. All must be asked for."""
-    monkeypatch.setattr(node_test.time, "sleep", lambda _: None)
+    monkeypatch.setattr(node_test, "time", SimpleNamespace(sleep=lambda _: None))
 
     def result(speed):
         return {"right": speed is not None, "device": "cuda", "flops": (speed or 100) * 1e9}
@@ -71,7 +71,7 @@ def test_the_occasion_decides_what_counts_against_a_node(monkeypatch, unhealthy,
     def multiply(config, nodes, test, groups, *_):
         return {node: [{"right": True, "device": "cuda", "flops": 100} | products.get(node, {})] for (node,) in groups}
 
-    monkeypatch.setattr(node_test.time, "sleep", lambda _: None)
+    monkeypatch.setattr(node_test, "time", SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setattr(worker_tests, "run", multiply)
     nodes = SimpleNamespace(poll=lambda names, _: {node: unhealthy.get(node, GpuHealth(1, [])) for node in names})
     for occasion in ("job_start", "joining", "retest"):

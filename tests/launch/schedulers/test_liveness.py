@@ -1,4 +1,6 @@
 import json
+import time
+from types import SimpleNamespace
 
 from keepstep.launch.records import jobs
 from keepstep.launch.schedulers import liveness
@@ -10,7 +12,8 @@ def test_watching_asks_slurm_seldom_and_at_once_when_the_run_ends(tmp_path, monk
     (run := RunFolder(tmp_path)).make()
     jobs.create(run, 1, kind="slurm", id="7")
     now, asked = 0, []
-    monkeypatch.setattr(liveness.time, "monotonic", lambda: now)
+    # Not `time.monotonic` itself, which other threads of this process read.
+    monkeypatch.setattr(liveness, "time", SimpleNamespace(monotonic=lambda: now, time=time.time))
     monkeypatch.setattr(controller, "slurm_state", lambda job: asked.append(now) or "RUNNING")
     watch = liveness.JobWatch(run)
     while now < 3600:
