@@ -10,15 +10,21 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
-
-import keepstep
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 parser = argparse.ArgumentParser()
 parser.add_argument("out", type=Path)
 parser.add_argument("--precision", default="bf16")
 parser.add_argument("--save-every", type=int, default=0)
-parser.add_argument("--attach", action="store_true")
+parser.add_argument("--deep", action="store_true", help="a GPT-2 with many small tensors")
 parser.add_argument("--large", action="store_true", help="ten times the parameters")
 parser.add_argument("--compile", action="store_true")
 parser.add_argument("--lora", help="the folder of the model to adapt")
@@ -55,6 +61,8 @@ if flags.lora:
 
     base = LlamaForCausalLM.from_pretrained(flags.lora, dtype=torch.bfloat16, use_kernels=False)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+elif flags.deep:
+    model = GPT2LMHeadModel(GPT2Config(257, n_positions=256, n_embd=128, n_layer=16, n_head=2, use_cache=False))
 else:
     with torch.device("cuda" if gpu else "cpu"):
         model = LlamaForCausalLM(LlamaConfig.from_dict(gpu["settings"] if gpu else shape))
@@ -78,6 +86,4 @@ arguments = TrainingArguments(
 )
 whole = [path.parent for path in out.glob("checkpoint-*/trainer_state.json")]
 trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Rows()])
-if flags.attach:
-    keepstep.attach_trainer(trainer)
 trainer.train(str(max(whole, key=lambda path: int(path.name.split("-")[1]))) if whole else None)

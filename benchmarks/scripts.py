@@ -1,4 +1,4 @@
-"""What a user's own script gets. `python -m benchmarks.scripts [speed] [large] [overhead] [killed] [torchft]`"""
+"""What a user's own script gets. `python -m benchmarks.scripts [overhead] [torchft]`"""
 
 import itertools
 import os
@@ -16,10 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.recovery import time_lost
-from benchmarks.runs import PRECISION, Run, in_turn, in_workers, main, peer, report, running, spread
+from benchmarks.runs import PRECISION, Run, in_workers, main, report, running
 
-ROUNDS = int(os.environ.get("ROUNDS", 10))
 RANKS = "launcher.procs_per_node=2", "train.device=cpu"
 TORCHFT = f"{sys.prefix}/torchft"  # from `make .venv/torchft`
 LOOP_STEPS, KILL_STEP = 20, 8
@@ -27,23 +25,7 @@ LOOP_FLAGS = f"--precision={PRECISION}", f"--steps={LOOP_STEPS}"
 
 
 def attached(*flags: str, planted: str = "") -> AbstractContextManager[Run]:
-    return running(*RANKS, planted=planted, script=("peer.py", f"--precision={PRECISION}", "--attach", *flags))
-
-
-def speed() -> bool:
-    return _speed(ROUNDS, steps=12)
-
-
-def large() -> bool:
-    return _speed(max(1, ROUNDS // 3), 6, "--large")
-
-
-def _speed(rounds: int, steps: int, *flags: str) -> bool:
-    torchrun = partial(peer, "peer.py", f"--precision={PRECISION}", *flags)
-    speeds = in_turn({"attached": partial(attached, *flags), "torchrun": torchrun}, rounds, 16 * 256, steps)
-    ratios = [ours / theirs for ours, theirs in zip(speeds["attached"], speeds["torchrun"], strict=True)]
-    what = f"share of its speed that an attached Trainer loses. It keeps {spread(ratios, '.3f')}"
-    return report(what, 1 - statistics.median(ratios), 0.02)
+    return running(*RANKS, planted=planted, script=("peer.py", f"--precision={PRECISION}", *flags))
 
 
 _TIME_END_STEP = """
@@ -75,16 +57,6 @@ def overhead() -> bool:
     blocked, background = sum(calls) / core_seconds, (after - before) / core_seconds
     what = f"share of the time in end_step ({blocked:.1%}) and in keepstep's other processes ({background:.1%})"
     return report(what, blocked + background, 0.02)
-
-
-def killed() -> bool:
-    with attached() as run:
-        first, ours = time_lost(run, kills=1), time_lost(run)
-    with peer("peer.py", f"--precision={PRECISION}", "--save-every=1") as run:
-        theirs = time_lost(run)
-    print(f"The first kill, whose resume takes at least two steps again, costs {first:.1f} s.")
-    what = f"time that a Trainer loses to a later kill, attached / under torchrun ({ours:.1f} s, {theirs:.1f} s)"
-    return report(what, ours / theirs, 0.25)
 
 
 @contextmanager
@@ -168,4 +140,4 @@ def torchft() -> bool:
 
 
 if __name__ == "__main__":
-    main(speed, large, overhead, killed, torchft)
+    main(overhead, torchft)

@@ -37,14 +37,14 @@ def calm() -> bool:
     return report(what, statistics.median(ratios), 1)
 
 
-def _under_kills(run: Run) -> float:
+def under_kills(run: Run, kills: int = KILLS) -> float:
     """Tokens a second that moved the run on. The clock starts at the end of a step, and stops at the end of the next
     new one after the time is up."""
     first = run.rows(3)[-1]
-    for kill in range(KILLS):
+    for kill in range(kills):
         run.pause(max(0, first["time"] + (kill + 0.5) * KILL_EVERY - time.time()))
         os.kill(run.victim(), signal.SIGKILL)
-    run.pause(max(0, first["time"] + KILLS * KILL_EVERY - time.time()))
+    run.pause(max(0, first["time"] + kills * KILL_EVERY - time.time()))
     best = max(row["step"] for row in run.rows(0))
     while (last := run.rows(0)[-1])["step"] <= best:
         run.pause(0.1)
@@ -56,13 +56,13 @@ def killed() -> bool:
     with ours() as run:
         before = TOKENS / run.pace(15)
     with ours() as run:
-        mine = _under_kills(run)
+        mine = under_kills(run)
     with ours() as run:
         undisturbed = (before + TOKENS / run.pace(15)) / 2
     peers = {}
     for every in (1, 2, 4, 8):
         with theirs(f"--save-every={every}") as run:
-            peers[every] = _under_kills(run)
+            peers[every] = under_kills(run)
     print(
         f"Tokens/s: {undisturbed:,.0f} undisturbed, {mine:,.0f} under kills. The Trainer, by its steps between saves:",
         end=" ",

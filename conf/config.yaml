@@ -205,10 +205,11 @@ recovery: # how failures are detected, and what follows them
   on_event: [] # a program and its arguments, called with each event as JSON on standard input
 
 script: # for your own script, as in `keepstep run -- train.py ARGS`
+  attach: auto # auto: attach a Trainer of transformers or Lightning that the script starts; never: only if the script asks
   progress_after: 10m # running for this long counts as progress, and renews recovery.max_restarts
   stop_timeout: 5m # how long the script may take to save and exit after SIGTERM
   max_code_size: 64M # the most that its project's source and config files may take, since they are frozen with the run
-  preload: true # import transformers, TRL, PEFT, Accelerate, datasets and torchvision once for all restarts, if the project imports them
+  preload: true # import well-known libraries, such as transformers and Lightning, once for all restarts, if the project imports them
   overlap_copy: false # on a GPU, copy a snapshot during the next forward and backward pass, which must not write to weights
   resume_args: [] # arguments that are added when a script that is not attached starts again: [--resume,latest]
   may_overwrite: false # let a restarted script that has loaded none of its checkpoints overwrite them

@@ -13,6 +13,8 @@ __version__ = "0.2.0"
 __all__ = [
     "AttachedSession",
     "CorruptCheckpointError",
+    "FrameworkSession",
+    "Partition",
     "RunError",
     "Session",
     "StorageUnavailable",
@@ -25,11 +27,13 @@ __all__ = [
 
 # These names need torch, which is slow to import. Agents and commands do not need it, so they load on first use.
 _LAZY = {
-    "attach": "keepstep.worker.attach",
-    "attach_trainer": "keepstep.integrations.transformers",
+    "attach": "keepstep.integrations.attach",
+    "attach_trainer": "keepstep.integrations.trainers",
     "load_checkpoint": "keepstep.checkpoint.objects",
     "variables": "keepstep.attached.variables",
     "AttachedSession": "keepstep.attached.session",
+    "FrameworkSession": "keepstep.worker.framework",
+    "Partition": "keepstep.checkpoint.partition",
     "Session": "keepstep.session",
 }
 
@@ -37,9 +41,11 @@ if TYPE_CHECKING:
     from keepstep.attached.session import AttachedSession
     from keepstep.attached.variables import variables
     from keepstep.checkpoint.objects import load_checkpoint
-    from keepstep.integrations.transformers import attach_trainer
+    from keepstep.checkpoint.partition import Partition
+    from keepstep.integrations.attach import attach
+    from keepstep.integrations.trainers import attach_trainer
     from keepstep.session import Session
-    from keepstep.worker.attach import attach
+    from keepstep.worker.framework import FrameworkSession
 else:
 
     def __getattr__(name: str) -> object:

@@ -154,6 +154,14 @@ def test_huggingface_trains_with_trainer_trl_and_accelerate(example):
     learned("loop", steps=48, loss_below=1.5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lightning", "deepspeed"])
+def test_a_framework_learns_and_its_model_is_exported(example, name):
+    example(name)
+    learned("sum", steps=48, loss_below=2)
+    assert sum(map(torch.numel, load_file("weights/model.safetensors").values())) == 8 * 32 + 32 + 32 + 1
+
+
 def test_kubernetes_prints_a_job_with_the_clusters_settings(example):
     job = yaml.safe_load(example("kubernetes"))["spec"]
     assert (job["completionMode"], job["parallelism"]) == ("Indexed", 3)  # two nodes and a spare

@@ -6,8 +6,6 @@ from peft import LoraConfig
 from transformers import set_seed
 from trl import DPOConfig, DPOTrainer
 
-import keepstep
-
 set_seed(0)
 pairs = [{"prompt": f"{n} + {n} =", "chosen": f" {2 * n}", "rejected": f" {2 * n + 1}"} for n in range(8)]
 has_gpu = torch.cuda.is_available()
@@ -19,7 +17,5 @@ trainer = DPOTrainer(
     train_dataset=Dataset.from_list(pairs),
     peft_config=LoraConfig(r=4),
 )
-
-keepstep.attach_trainer(trainer)
 trainer.train()
 trainer.save_model("adapter")

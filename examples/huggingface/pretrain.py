@@ -5,8 +5,6 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
 
-import keepstep
-
 set_seed(0)
 text = torch.tensor(list(Path(__file__).read_bytes()))
 rows = [{"input_ids": ids, "labels": ids} for ids in text.unfold(0, size=32, step=4)]
@@ -21,6 +19,4 @@ arguments = TrainingArguments(
     use_cpu=not torch.cuda.is_available(),
 )
 trainer = Trainer(LlamaForCausalLM(shape), arguments, train_dataset=rows[:-16], eval_dataset=rows[-8:])
-
-keepstep.attach_trainer(trainer)
 trainer.train()

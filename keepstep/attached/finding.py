@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 _DEPTH = 4  # attributes and items, from a variable on
 _MOST_ITEMS = 64  # a larger container holds data
 _MOST_OBJECTS = 20_000
-_OURS = ("keepstep.attached", "keepstep.integrations.transformers")  # a session leads to the whole worker
+_OURS = ("keepstep.attached", "keepstep.worker")  # a session leads to the whole worker
 _NOT_THE_SCRIPT = ("keepstep", "runpy", "contextlib")
 
 

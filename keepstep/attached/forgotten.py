@@ -17,41 +17,39 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
-from keepstep.attached import finding
-from keepstep.attached.state import local_part
+from keepstep.attached import finding, sharding
 from keepstep.checkpoint import tree
 from keepstep.checkpoint.objects import INTERNAL
 from keepstep.errors import UserError
 
-_SAMPLED_VALUES = 64  # of each tensor, to see whether it has changed
-
 
 class Forgotten:
-    def __init__(self, attached: Mapping[str, Any]) -> None:
-        variables = finding.script_variables()
+    def __init__(self, attached: Mapping[str, Any], roots: Mapping[str, Any]) -> None:
+        """Searches from the script's variables, and from `roots`."""
+        variables = {**roots, **finding.script_variables()}
         self._attached = attached
         self.adopted: dict[str, Any] = {}  # by the script's name for each
         # The modules that may yet be adopted. `ObjectState` takes those that its checkpoint holds.
         self.modules: dict[str, ModuleTensors] = {}
         self._signatures: dict[str, dict[str, tuple[int, bytes]]] = {}
-        covered = _ids_within(attached)
+        covered = ids_within(attached)
         found = {name: obj for name, obj in finding.reachable(variables).items() if id(obj) not in covered}
         for path, obj in found.items():
             name = path.replace("/", " ") + ("'" if path in (*attached, INTERNAL) else "")
-            if id(obj) in covered:
+            if is_among(obj, covered):
                 continue
             if issubclass(type(obj), nn.Module):
                 self.modules[name] = ModuleTensors(obj, covered)
                 covered |= set(map(id, obj.modules()))
             elif issubclass(type(obj), Optimizer | LRScheduler | GradScaler) and _is_worth_saving(obj):
                 self.adopted[name] = obj
-                covered |= _ids_within({name: obj})
+                covered |= ids_within({name: obj})
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
-    def watch(self, step: int, saved: Mapping[str, Any]) -> None:
-        """Call it once the state of `step` is restored, with the objects that are saved."""
+    def watch(self, saved: Mapping[str, Any], is_first_start: bool) -> None:
+        """Call it once the state is restored, with the objects that are saved."""
         self._signatures = {name: module.signatures() for name, module in self.modules.items() if name not in saved}
-        if step == 0:
+        if is_first_start:
             self._hook = register_optimizer_step_pre_hook(lambda optimizer, *_: self._stepped.add(optimizer))
 
     def changed_modules(self) -> dict[str, "ModuleTensors"]:
@@ -83,19 +81,19 @@ class Forgotten:
 
     def _unsaved(self, live: list["weakref.ref[Any]"]) -> Iterator[str]:
         saved = {**self._attached, **self.adopted}
-        covered = _ids_within(saved)
+        covered = ids_within(saved)
         modules = [obj for obj in finding.reachable(saved).values() if issubclass(type(obj), nn.Module)]
         weights = {id(weight) for module in modules for weight in module.parameters()}
         weights |= {id(weight) for module in self.modules.values() for weight in module.tensors().values()}
         for obj in [*self._stepped, *(ref() for ref in live)]:
-            if id(obj) in covered:
+            if is_among(obj, covered):
                 continue
             if isinstance(obj, Optimizer):
                 matters = any(id(weight) in weights and state for weight, state in obj.state.items())
             elif isinstance(obj, GradScaler):
                 matters = obj.is_enabled() and obj._scale is not None
             else:
-                matters = isinstance(obj, LRScheduler) and id(obj.optimizer) in covered
+                matters = isinstance(obj, LRScheduler) and is_among(obj.optimizer, covered)
             if matters:
                 names = (name for name, found in finding.reachable(finding.script_variables()).items() if found is obj)
                 name, kind = next(names, "..."), type(obj).__name__
@@ -125,6 +123,7 @@ class ModuleTensors:
         for path, part in self._parts.items():
             for key, tensor in (part._parameters | part._buffers).items():
                 is_plain = type(tensor).__name__ in ("Tensor", "Parameter", "DTensor")
+                is_plain &= not hasattr(tensor, "ds_id")  # ZeRO-3 gathers and frees such a weight, which is no change
                 if (
                     tensor is not None
                     and is_plain
@@ -135,14 +134,7 @@ class ModuleTensors:
         return {key: tensor for key, tensor in found.items() if tensor.layout == torch.strided}
 
     def signatures(self) -> dict[str, tuple[int, bytes]]:
-        """Each tensor's count of writes, and a sample of its values, since a write through `.data` is not counted."""
-        tensors = {key: tensor for key, tensor in self.tensors().items() if local_part(tensor).numel()}
-        # All copies to the host are issued before the first is waited for.
-        samples = {key: _sample(tensor).to("cpu", non_blocking=True) for key, tensor in tensors.items()}
-        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
-        writes = {key: 0 if tensor.is_inference() else tensor._version for key, tensor in tensors.items()}
-        return {key: (writes[key], samples[key].numpy().tobytes()) for key in tensors}
+        return sharding.signatures(self.tensors())
 
     def state_dict(self) -> dict[str, Tensor]:
         return {key: t for key, t in self.tensors().items() if self.saves_weights or not isinstance(t, nn.Parameter)}
@@ -154,17 +146,19 @@ class ModuleTensors:
         self.saves_weights = any(isinstance(tensors[key], nn.Parameter) for key in state)
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    flat: Tensor = local_part(tensor.detach()).flatten()
-    return flat[:: len(flat) // _SAMPLED_VALUES | 1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
-
-
-def _ids_within(objects: Mapping[str, Any]) -> set[int]:
+def ids_within(objects: Mapping[str, Any]) -> set[int]:
     """The ids of all that these objects are taken to save."""
     ids = set()
     for obj in finding.reachable(objects, only_saved=True).values():
         ids |= set(map(id, obj.modules())) if issubclass(type(obj), nn.Module) else {id(obj)}
+        if issubclass(type(obj), Optimizer):
+            ids.add(id(obj.param_groups))
     return ids
+
+
+def is_among(obj: Any, ids: set[int]) -> bool:
+    """A framework's wrapper around an optimizer counts as that optimizer, whose groups it shows."""
+    return id(obj) in ids or (issubclass(type(obj), Optimizer) and id(obj.param_groups) in ids)
 
 
 def _is_worth_saving(obj: Any) -> bool:

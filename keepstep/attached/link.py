@@ -43,6 +43,14 @@ class AttachSettings:
     may_diverge: bool = False  # recovery.on_divergence=continue
 
 
+@dataclass(frozen=True)
+class Framework:
+    """What differs if the loop is a framework's, and not the script's own."""
+
+    first_step: int  # the steps that the framework has taken before, as by a checkpoint of its own
+    roots: Mapping[str, Any]  # further objects to search for forgotten state, such as its callbacks
+
+
 class RunLink:
     def __init__(
         self,
@@ -51,12 +59,15 @@ class RunLink:
         objects: Mapping[str, Any],
         batches: Batches,
         loop_state: LoopState,
+        framework: Framework | None,
     ) -> None:
         """Restores the objects if the run has a checkpoint."""
         self._settings, self._batches, self._watch = settings, batches, loop_state.watch
         self._evidence = evidence.Evidence(self._watch)
         self._client, self._world, start = worker.client, worker.world, worker.start
-        self._forgotten = Forgotten(objects)
+        self._is_own_loop = framework is None
+        self._first_step = framework.first_step if framework and not start.resuming else 0
+        self._forgotten = Forgotten(objects, framework.roots if framework else {})
         objects = {**objects, **self._forgotten.adopted}
         optimizers = [obj for obj in objects.values() if isinstance(obj, torch.optim.Optimizer)]
         self._optimizers = [getattr(obj, "optimizer", obj) for obj in optimizers]  # Accelerate's wrapper has no hooks
@@ -65,11 +76,11 @@ class RunLink:
         self.state.optional = self._forgotten.modules
         if not ddp.fix_buckets() and self._world.size > 2:
             self.warn("With a static graph or sparse gradients, DDP may round differently after a restart.")
-        batches.world, batches.setup = self._world, self.state.setup
+        batches.world, batches.ranks, batches.setup = self._world, self._world.size, self.state.setup
         self.session = Session(worker, self.state, settings.save, Stopwatch(torch.device("cpu")), self._refresh)
         self.session.explain = self._evidence.explain
         try:
-            self.session.restore(lambda _: Progress(), self.state.load)
+            self.session.restore(lambda _: Progress(self._first_step, updates=self._first_step), self.state.load)
         except CorruptCheckpointError as error:
             self._client.report_and_wait(messages.CheckpointCorrupt(str(error)))
         if self._overlaps_copy:
@@ -78,7 +89,7 @@ class RunLink:
         elif settings.overlap_copy:
             self.warn("script.overlap_copy has no effect: it needs a GPU, and an attached torch.optim optimizer.")
         self._resumed_step = self.session.step
-        self._forgotten.watch(self._resumed_step, self.state.objects)
+        self._forgotten.watch(self.state.objects, is_first_start=not start.resuming)
         if not start.resuming:
             self._announce(self._forgotten.adopted)
         self._spikes = Spikes(settings.spike_rise if self._world.rank == 0 else 0, start.losses, start.accepted)
@@ -119,7 +130,7 @@ class RunLink:
 
     def finish(self) -> None:
         """Takes part in the step's all-reduce, which detects ranks that have ended a different number of steps."""
-        if not self._updates.has_updated:
+        if self._is_own_loop and not self._updates.has_updated:
             self._batches.give_back_last()
         self._agree(self.session.step, self.session.all_reduce([True, False, False], self._own_numbers({})))
         self.session.checkpoints.drain()  # `end_step` may be saving this same step
@@ -149,17 +160,17 @@ class RunLink:
 
     def _look(self, step: int, knows: Knowledge) -> None:
         """Looks for state that a restart would lose. Most of that happens in the first steps."""
-        if step == 1:
+        if step == self._first_step + 1:
             certain, possible = self._forgotten.look_after_first_step(self._batches.loader)
-            for text in possible:
+            for text in possible if self._is_own_loop else ():
                 self.warn(text)
             for text in certain:
                 self._refuse(text)
-        if step <= proof.STEPS:
+        if step <= proof.STEPS and self._updates.has_pending_gradients():
+            self._refuse(_PENDING)
+        if self._is_own_loop and step <= proof.STEPS:
             self._watch.note_early_step(step, has_own_data=self._batches.loader is None)
-            if self._updates.has_pending_gradients():
-                self._refuse(_PENDING)
-        if step == self._resumed_step + 1 and self._resumed_step:
+        if self._is_own_loop and step == self._resumed_step + 1 and self._resumed_step:
             self._evidence.look_after_resume(step, self._batches.epoch, knows)
 
     def _refresh(self) -> int | None:

@@ -3,10 +3,16 @@
 import json
 from typing import Any
 
+import torch
+from torch.utils._pytree import tree_map
+
 from keepstep.attached import generators
 from keepstep.attached.data.batches import Batches
 from keepstep.attached.generators import Generators, States
 from keepstep.attached.loop_watch import LoopWatch
+
+_PACKED = "small tensor"
+_MOST_PACKED_BYTES = 1024
 
 
 class LoopState:
@@ -21,6 +27,7 @@ class LoopState:
         self._restored: dict[str, Any] | None = None
         self._before_batches: States = {}  # the generators when the script last left keepstep's code, outside a pass
         self.framework: Any = None  # the state of a loop that is not the script's own, such as transformers' Trainer
+        self.last_loaded: dict[str, Any] = {}  # kept only for a framework, which may need it again
 
     def state_dict(self) -> dict[str, Any]:
         state = {
@@ -30,14 +37,18 @@ class LoopState:
             "watch": self.watch.state_dict(),
         }
         if self.framework:
-            state["framework"] = self.framework.state_dict()
+            state["framework"] = tree_map(_packed, self.framework.state_dict())
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if ("framework" in state) != bool(self.framework):
-            raise ValueError("a run cannot change between attach and attach_trainer")
+            raise ValueError(
+                "a run cannot change between attach and an attached Trainer. "
+                "To go on with attach inside a Trainer, resume with script.attach=never"
+            )
         if self.framework:
-            self.framework.load_state_dict(state["framework"])
+            self.last_loaded = state
+            self.framework.load_state_dict(tree_map(_unpacked, state["framework"], is_leaf=_is_packed))
         self._batches.load_state_dict(state["batches"])
         self.watch.load_state_dict(state.get("watch", self.watch.state_dict()))
         self._restored = state.get("generators") or generators.get_state()
@@ -61,3 +72,26 @@ class LoopState:
 
     def forget_restored_generators(self) -> None:
         self._restored = None
+
+
+def _packed(value: Any) -> Any:
+    """A small tensor as plain data.
+
+    A framework's metrics come and go, and each change in the set of tensors would reallocate all snapshots.
+    """
+    if type(value) is not torch.Tensor or not 0 < value.nbytes <= _MOST_PACKED_BYTES:
+        return value
+    data = value.detach().flatten().cpu().clone().view(torch.uint8).numpy().tobytes()
+    return {_PACKED: (data, value.dtype, tuple(value.shape), value.device.type)}
+
+
+def _is_packed(value: Any) -> bool:
+    return type(value) is dict and _PACKED in value
+
+
+def _unpacked(value: Any) -> Any:
+    if not _is_packed(value):
+        return value
+    data, dtype, shape, device = value[_PACKED]
+    tensor = torch.frombuffer(bytearray(data), dtype=dtype).view(shape).clone()
+    return tensor.to(device if torch.cuda.is_available() else "cpu")

@@ -26,6 +26,7 @@ class BuiltSettings:
         settings = {name: [_plain(part) for part in _parts_of(obj)] for name, obj in self._objects.items()}
         self._settings = copy.deepcopy(settings)
         self.text = json.dumps(self._settings)
+        self.incomparable: list[str] = []  # the objects that `apply` has found with another number of parts
         schedulers = [obj for obj in self._objects.values() if isinstance(obj, LRScheduler)]
         # The first state of each scheduler whose rates follow from its number of steps alone, and its first rates.
         self._beginnings = {
@@ -34,11 +35,20 @@ class BuiltSettings:
             if not isinstance(scheduler, ReduceLROnPlateau) and _has_plain_rates(scheduler)
         }
 
-    def apply(self, saved_text: str, skipped: set[str]) -> dict[str, list[str]]:
-        """Gives the restored objects the settings that differ from the saved ones. Returns their keys, by object."""
+    def apply(self, saved_text: str, saved_groups: Mapping[str, list[int | None]]) -> dict[str, list[str]]:
+        """Gives the restored objects the settings that differ from the saved ones. Returns their keys, by object.
+
+        `saved_groups` tells which saved group each group continues, for the optimizers whose parameters have moved.
+        """
         saved, changed = json.loads(saved_text), {}
-        for name in (self._settings.keys() & saved.keys()) - skipped:
-            if keys := _apply(_parts_of(self._objects[name]), saved[name], self._settings[name]):
+        for name, numbers in saved_groups.items():
+            saved[name] = [{} if number is None else saved[name][number] for number in numbers]
+        self.incomparable = []
+        for name in sorted(self._settings.keys() & saved.keys()):
+            parts = _parts_of(self._objects[name])
+            if not len(parts) == len(saved[name]) == len(self._settings[name]):
+                self.incomparable.append(name)
+            elif keys := _apply(parts, saved[name], self._settings[name]):
                 changed[name] = keys
         for name, obj in self._objects.items():
             if type(obj) is LambdaLR and obj in self._beginnings and _has_other_function(obj):
@@ -66,8 +76,6 @@ class BuiltSettings:
 
 
 def _apply(parts: list[dict[str, Any]], then: Settings, now: Settings) -> list[str]:
-    if not len(parts) == len(then) == len(now):
-        return []
     changed = set()
     for part, old, new in zip(parts, then, now, strict=True):
         keys = {key for key in new.keys() & old.keys() if json.dumps(old[key]) != json.dumps(new[key])}

@@ -64,6 +64,14 @@ def load(optimizer: Optimizer, saved: dict[str, Any], moved: Mapping[int, int] |
     _undo_casts(optimizer, saved.get("state", {}))
 
 
+def saved_groups(optimizer: Optimizer, saved: dict[str, Any], moved: Mapping[int, int]) -> list[int | None]:
+    """For each group, the number of the saved group that had its first known parameter. None for a new group."""
+    groups = enumerate(saved.get("param_groups", []))
+    numbers = {moved.get(position): number for number, group in groups for position in group["params"]}
+    present = optimizer.state_dict()["param_groups"]
+    return [next((numbers[position] for position in group["params"] if position in numbers), None) for group in present]
+
+
 def _keys(names: list[str | None]) -> list[str | int]:
     """A parameter with no name is known by its rank among those with none."""
     unnamed = itertools.count()
@@ -71,11 +79,12 @@ def _keys(names: list[str | None]) -> list[str | int]:
 
 
 def _rearranged(optimizer: Optimizer, saved: dict[str, Any], moved: Mapping[int, int]) -> dict[str, Any]:
-    """Each group takes the settings of the saved group of its first known parameter. A new group keeps its own."""
-    saved_groups = {moved.get(position): group for group in saved["param_groups"] for position in group["params"]}
+    """Each group takes the settings of its saved group. A new group keeps its own."""
     groups = []
-    for group in optimizer.state_dict()["param_groups"]:
-        settings = next((saved_groups[position] for position in group["params"] if position in saved_groups), group)
+    for group, number in zip(
+        optimizer.state_dict()["param_groups"], saved_groups(optimizer, saved, moved), strict=True
+    ):
+        settings = group if number is None else saved["param_groups"][number]
         groups.append(settings | {key: group[key] for key in ("params", "param_names") if key in group})
     state = {moved[position]: value for position, value in saved["state"].items() if position in moved}
     return {"state": state, "param_groups": groups}

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from keepstep.attached.data.batches import Batches
-from keepstep.attached.link import AttachSettings, RunLink
+from keepstep.attached.link import AttachSettings, Framework, RunLink
 from keepstep.attached.loop_state import LoopState
 from keepstep.attached.loop_watch import Knowledge
 from keepstep.attached.metrics import number
@@ -20,6 +20,17 @@ from keepstep.session import WorkerContext
 T = TypeVar("T")
 
 
+def check_objects(objects: dict[str, Any]) -> None:
+    for name, obj in objects.items():
+        if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
+            raise UserError(
+                f"attach({name}=...) got a {type(obj).__name__}, which lacks state_dict or load_state_dict. "
+                "For plain variables there is keepstep.variables."
+            )
+    if INTERNAL in objects:
+        raise UserError(f"The name {INTERNAL} is taken. Attach that object under another.")
+
+
 class AttachedSession:
     """Returned by `keepstep.attach`.
 
@@ -27,14 +38,7 @@ class AttachedSession:
     """
 
     def __init__(self, objects: dict[str, Any]) -> None:
-        for name, obj in objects.items():
-            if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
-                raise UserError(
-                    f"attach({name}=...) got a {type(obj).__name__}, which lacks state_dict or load_state_dict. "
-                    "For plain variables there is keepstep.variables."
-                )
-        if INTERNAL in objects:
-            raise UserError(f"The name {INTERNAL} is taken. Attach that object under another.")
+        check_objects(objects)
         self._objects = objects
         self._batches = Batches(self._warn, self._diverge)
         self._loop_state = LoopState(self._batches)
@@ -61,9 +65,9 @@ class AttachedSession:
         self._knows_place = self._knows_epoch = True
         return self._batches.epoch
 
-    def connect(self, worker: WorkerContext, settings: AttachSettings) -> None:
+    def connect(self, worker: WorkerContext, settings: AttachSettings, framework: Framework | None = None) -> None:
         """Restores the objects if the run has a checkpoint."""
-        self._link = link = RunLink(worker, settings, self._objects, self._batches, self._loop_state)
+        self._link = link = RunLink(worker, settings, self._objects, self._batches, self._loop_state, framework)
         self._step = link.session.step
         if link.state.final_attempt is not None:
             self._was_finished = link.state.final_attempt > settings.reopened_after

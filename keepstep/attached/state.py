@@ -1,24 +1,25 @@
 """Turns the state dicts of a script's objects into shards for a snapshot, and restores them from a checkpoint.
 
-A DTensor is saved as its shards. A plain tensor is *replicated* if its hash is the same on all ranks, and then one rank
-saves it. Otherwise each rank saves its own. The hashes are compared at every snapshot.
+A DTensor or a partition is saved as its shards. A plain tensor is *replicated* if its hash is the same on all ranks,
+and then one rank saves it. Otherwise each rank saves its own. The hashes are compared at every snapshot.
 """
 
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
 from keepstep import proof
-from keepstep.attached import optimizers
+from keepstep.attached import optimizers, sharding
 from keepstep.attached.new_settings import BuiltSettings
+from keepstep.attached.sharding import is_sharded, local_part, shards_of
 from keepstep.checkpoint import load, objects, restore, tree
-from keepstep.checkpoint.boxes import Box
+from keepstep.checkpoint.partition import Partition
 from keepstep.checkpoint.progress import Progress
 from keepstep.checkpoint.shards import TensorShard
 from keepstep.checkpoint.snapshot import has_nan, is_finite
@@ -28,7 +29,6 @@ from keepstep.session import WorkerContext
 from keepstep.utils.garbage import collector_paused
 
 _LEAST_INDEX_BYTES = 2**16
-_DIGEST_COLUMNS = 1024
 
 
 class ObjectState:
@@ -89,7 +89,7 @@ class ObjectState:
         """
         root, tensors = self._collect()
         tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
-        layout = [(name, tensor.dtype, tensor.shape, _is_sharded(tensor)) for name, tensor in tensors.items()]
+        layout = [(name, tensor.dtype, tensor.shape, is_sharded(tensor)) for name, tensor in tensors.items()]
         if layout != self._layout:
             self._parameter_names = optimizers.parameter_names(self._objects)
         text = self._index_text(root, tensors)
@@ -118,7 +118,7 @@ class ObjectState:
         for name, obj in self.objects.items():
             tensors: dict[str, Tensor] = {}
             plain = tree.encode(obj.state_dict(), (name,), tensors)
-            parts = [plain, *map(local_digest, tensors.values())]
+            parts = [plain, *map(sharding.local_digest, tensors.values())]
             result[name] = xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
         return result
 
@@ -131,32 +131,42 @@ class ObjectState:
         nodes = tree.tensor_nodes(index["tree"])
         self._match_names([name for name, _ in index["tree"]["items"]])
         self._positions = optimizers.positions(index.get("parameters", {}), optimizers.parameter_names(self._objects))
+        for name, node in index["tree"]["items"]:
+            if hasattr(self._objects[name], "prepare_to_load"):
+                self._objects[name].prepare_to_load(tree.decode(node, partial(objects.empty, device="meta")))
         templates = self._collect()[1]
         tensors = {node["name"]: self._target(node, templates) for node in nodes}
         filled = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
 
         # Each rank loads only the tensors that it would save, since those are in its own node's memory. It then
         # broadcasts them to the other ranks.
-        plain = {name: tensor for name, tensor in filled.items() if not _is_sharded(tensor)}
+        plain = {name: tensor for name, tensor in filled.items() if not is_sharded(tensor)}
         owners = _share_out({name: t for name, t in plain.items() if name not in index["own"]}, self._world.size)
         mine = {name: tensor for name, tensor in filled.items() if owners.get(name, rank) == rank}
-        shards = [shard for name, t in mine.items() if (shard := _shard(objects.stored_name(name, index), t))]
+        shards = [shard for name, t in mine.items() for shard in shards_of(objects.stored_name(name, index), t)]
         if not load.holds_all(readers[0], shards):
             readers += restore.open_files(load.rows_of(shards), client, secret, own_file=False)[1]
         load.fill(shards, readers[1:] or readers)
         restore.report(readers, client)
         for name, owner in owners.items():
             self._world.broadcast(tensors[name], owner)
-        for tensor in filter(_is_sharded, filled.values()):
-            _copy_to_replicas(tensor)
+        for tensor in filter(sharding.is_dtensor, filled.values()):
+            sharding.copy_to_replicas(tensor)
 
         self._ever_own, self.final_attempt = index["own"], manifest.attempt if manifest.final else None
-        moved = set(self._positions)  # the groups of these optimizers cannot be compared with the saved ones
-        self._give_back(
-            tree.decode(index["tree"], lambda node: tensors[node["name"]]), is_new_rank=rank >= manifest.ranks
-        )
+        states = tree.decode(index["tree"], lambda node: tensors[node["name"]])
+        saved_groups = {
+            name: optimizers.saved_groups(self._objects[name], states[name], moved)
+            for name, moved in self._positions.items()
+        }
+        self._give_back(states, is_new_rank=rank >= manifest.ranks)
         is_changed_run = index.get("setup", self.setup) != self.setup
-        changes = self._built.apply(index["built"], skipped=moved) if is_changed_run else {}
+        changes = self._built.apply(index["built"], saved_groups) if is_changed_run else {}
+        for name in self._built.incomparable if rank == 0 else ():
+            text = (
+                f"The script has built {name} from other parts than before. Its saved settings apply, and no new one."
+            )
+            client.event("warning", text)
         for name, keys in changes.items():
             if rank == 0:
                 text = f"The script has built {name} with another {', '.join(keys)}, which applies from here on."
@@ -172,11 +182,11 @@ class ObjectState:
 
     def _with_cloned_buffers(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         modules = [obj for obj in self._objects.values() if isinstance(obj, nn.Module)]
-        buffers = {buffer.data_ptr() for module in modules for buffer in module.buffers() if not _is_sharded(buffer)}
-        return {name: t.clone() if not _is_sharded(t) and t.data_ptr() in buffers else t for name, t in tensors.items()}
+        buffers = {buffer.data_ptr() for module in modules for buffer in module.buffers() if not is_sharded(buffer)}
+        return {name: t.clone() if not is_sharded(t) and t.data_ptr() in buffers else t for name, t in tensors.items()}
 
     def _index_text(self, root: JsonDict, tensors: Mapping[str, Tensor]) -> bytes:
-        own = [name for name, tensor in tensors.items() if name not in self._replicated and not _is_sharded(tensor)]
+        own = [name for name, tensor in tensors.items() if name not in self._replicated and not is_sharded(tensor)]
         return json.dumps(
             {
                 "rank": self._world.rank,
@@ -194,13 +204,13 @@ class ObjectState:
     def _digest_of_replicated(self, tensors: Mapping[str, Tensor]) -> int:
         if self._world.size == 1:
             return 0
-        digests = [_digest(tensors[name]) for name in self._replicated]
+        digests = [sharding.digest(tensors[name]) for name in self._replicated]
         return xxhash.xxh3_64_intdigest(repr(digests).encode()) % 2**52  # exact as a float
 
     def _find_replicated(self, tensors: Mapping[str, Tensor]) -> None:
         """Finds the plain tensors that are equal on all ranks, and assigns each to the one rank that saves it."""
-        plain = {name: t for name, t in tensors.items() if not _is_sharded(t) and name not in self._ever_own}
-        digests = {name: _digest(tensor) for name, tensor in plain.items()}
+        plain = {name: t for name, t in tensors.items() if not is_sharded(t) and name not in self._ever_own}
+        digests = {name: sharding.digest(tensor) for name, tensor in plain.items()}
         first = self._world.broadcast_json(digests)
         differing = self._world.sum_over_ranks([digests.get(name) != digest for name, digest in first.items()])
         names = [name for name, count in zip(first, differing, strict=True) if not count]
@@ -211,10 +221,11 @@ class ObjectState:
         rank = self._world.rank
         shards = [objects.whole(objects.index_name(rank), self._index)]
         for name, tensor in tensors.items():
-            is_own = name not in self._replicated and not _is_sharded(tensor)
-            is_mine = self._replicated.get(name, rank) == rank
-            if is_mine and (shard := _shard(f"rank-{rank}/{name}" if is_own else name, tensor)):
-                may_be_nan = name in self._nan or name.startswith(f"{objects.INTERNAL}/")
+            is_own = name not in self._replicated and not is_sharded(tensor)
+            if self._replicated.get(name, rank) != rank:
+                continue
+            may_be_nan = name in self._nan or name.startswith(f"{objects.INTERNAL}/")
+            for shard in shards_of(f"rank-{rank}/{name}" if is_own else name, tensor):
                 shards.append(replace(shard, may_be_infinite=name in self._infinite, may_be_nan=may_be_nan))
         # Widest dtype first, so that each shard is aligned in the file.
         return sorted(shards, key=lambda shard: -shard.tensor.dtype.itemsize)
@@ -232,9 +243,9 @@ class ObjectState:
     def _check_sharded(self, tensors: Mapping[str, Any]) -> None:
         """Raises UserError for a DTensor that could be saved, but could not be loaded again."""
         for name, tensor in tensors.items():
-            if not _is_sharded(tensor):
+            if not sharding.is_dtensor(tensor):
                 continue
-            _local_shard(name, tensor)
+            shards_of(name, tensor)
             if tensor.device_mesh.size() != self._world.size:
                 raise UserError(f"{name} is a DTensor on only some of the ranks. Its mesh must span all of them.")
             if name not in self._at_attach and self._parameter_like(name, tuple(tensor.shape)) is None:
@@ -248,17 +259,18 @@ class ObjectState:
         parameter = optimizers.parameter_of(self._objects[owner], key, self._positions.get(owner))
         return parameter if parameter is not None and parameter.shape == shape else None
 
-    def _target(self, node: JsonDict, templates: Mapping[str, Tensor]) -> Tensor:
+    def _target(self, node: JsonDict, templates: Mapping[str, Any]) -> Any:
         """The tensor to load into. It is laid out like the object's own, or like the parameter that it belongs to."""
         name, shape = node["name"], tuple(node["shape"])
         owner, parameter = self._objects[name.partition("/")[0]], self._parameter_like(name, shape)
         template = templates.get(name) if parameter is None else parameter
-        if isinstance(owner, nn.Module) and template is not None and not name.endswith("_extra_state"):
+        is_weight = isinstance(owner, nn.Module) and not name.endswith("_extra_state")
+        if template is not None and (is_weight or isinstance(template, Partition)):
             if template.shape != shape:
                 raise UserError(f"{name} has the shape {tuple(template.shape)}, but in the checkpoint it has {shape}.")
-            if template.dtype == getattr(torch, node["dtype"]):
+            if isinstance(template, Partition) or template.dtype == getattr(torch, node["dtype"]):
                 return template
-        if template is not None and template.shape == shape and _is_sharded(template):
+        if template is not None and template.shape == shape and is_sharded(template):
             return torch.empty_like(template.detach(), dtype=getattr(torch, node["dtype"]))
         if node["sharded"] and template is None:
             raise UserError(f"{name} was saved as a DTensor. Create it before `attach`, so that its layout is known.")
@@ -278,39 +290,6 @@ class ObjectState:
                 raise UserError(f"{name} does not take its saved state: {' '.join(str(error).split())}") from error
 
 
-def _is_sharded(tensor: Tensor) -> bool:
-    return type(tensor).__name__ == "DTensor"  # importing that class takes a second
-
-
-def _shard(name: str, tensor: Tensor) -> TensorShard | None:
-    """The part of a tensor that this rank saves and loads. If a DTensor is replicated, only the first replica does."""
-    return _local_shard(name, tensor) if _is_sharded(tensor) else objects.whole(name, tensor)
-
-
-def _local_shard(name: str, tensor: Any) -> TensorShard | None:
-    from torch.distributed.tensor import Replicate, Shard
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    if odd := [placement for placement in tensor.placements if type(placement) not in (Shard, Replicate)]:
-        raise UserError(f"{name} is a DTensor with the placement {odd[0]!r}. Only Shard and Replicate can be saved.")
-    coordinate, local = tensor.device_mesh.get_coordinate(), tensor.to_local()
-    if coordinate is None or not local.numel():
-        return None
-    if any(index for index, placement in zip(coordinate, tensor.placements, strict=True) if placement.is_replicate()):
-        return None
-    if tensor.ndim == 0:
-        return objects.whole(name, local)
-    size, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    return TensorShard(name, tuple(tensor.shape), Box(tuple(offset), tuple(size)), local)
-
-
-def _copy_to_replicas(tensor: Any) -> None:
-    local = tensor.to_local()
-    for dim, placement in enumerate(tensor.placements):
-        if placement.is_replicate() and local.numel():
-            dist.broadcast(local, group=tensor.device_mesh.get_group(dim), group_src=0)
-
-
 def _share_out(tensors: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
     """Gives each tensor to one rank, so that all get about as many bytes. All ranks get the same answer."""
     owners, loads = {}, [0] * ranks
@@ -318,30 +297,6 @@ def _share_out(tensors: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
         owners[name] = loads.index(min(loads))
         loads[owners[name]] += tensors[name].nbytes
     return owners
-
-
-def local_digest(tensor: Any) -> str:
-    """A hash of a tensor, or of this rank's part of a DTensor."""
-    local = local_part(tensor)
-    return _digest(local.detach()) if local.numel() else ""
-
-
-def local_part(tensor: Any) -> Any:
-    return tensor.to_local() if _is_sharded(tensor) else tensor
-
-
-def _digest(tensor: Tensor) -> str:
-    """A hash of a tensor.
-
-    A large tensor on a GPU is first reduced to row and column sums, so little is copied to the host.
-    """
-    data = tensor.resolve_conj().contiguous().view(-1).view(torch.uint8)
-    if tensor.device.type != "cpu" and len(data) > _DIGEST_COLUMNS**2:
-        table = (
-            nn.functional.pad(data, (0, -len(data) % (8 * _DIGEST_COLUMNS))).view(torch.int64).view(-1, _DIGEST_COLUMNS)
-        )
-        data = torch.cat([table.sum(0), table.sum(1)])
-    return f"{tensor.dtype} {tuple(tensor.shape)} {xxhash.xxh3_64_hexdigest(data.cpu().numpy().data)}"
 
 
 def _what_is_lost(saved_ranks: int, ranks: int, own: set[str]) -> str:

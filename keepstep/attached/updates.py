@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from keepstep.attached.optimizers import parameters_of
-from keepstep.attached.state import local_part
+from keepstep.attached.sharding import local_part
 
 
 class Updates:
@@ -17,6 +17,7 @@ class Updates:
     ) -> None:
         """With `checks`, gradients are checked too, so that a bad one is found in its own step."""
         self._optimizers, self._skipped, self._checks = optimizers, skipped, checks
+        self._accumulating = [obj for obj in objects if hasattr(obj, "has_pending_gradients")]
         self._modules = [obj for obj in objects if isinstance(obj, nn.Module)]
         self.is_skipping = self.has_updated = False
         self._norms: list[Tensor] = []
@@ -38,6 +39,8 @@ class Updates:
 
     def has_pending_gradients(self) -> bool:
         """Whether this step has computed gradients for a later one. A scaler's skipped update leaves infinite ones."""
+        if self._accumulating:
+            return any(obj.has_pending_gradients() for obj in self._accumulating)
         if self.has_updated:
             return False
         norm = _norm([weight for optimizer in self._optimizers for weight in parameters_of(optimizer)])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from keepstep.checkpoint.layout import DTYPES
+from keepstep.checkpoint.partition import Partition
 from keepstep.errors import UserError
 from keepstep.run.files import JsonDict
 
@@ -28,7 +29,7 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set)
 _MOST_DEPTH = 64
 
 
-def encode(value: Any, path: Path, tensors: dict[str, Tensor]) -> Any:
+def encode(value: Any, path: Path, tensors: dict[str, Any]) -> Any:
     """Adds the value's tensors to `tensors`, by name. Raises UserError, with the path, for what cannot be stored."""
     kind = type(value)
     if len(path) > _MOST_DEPTH:
@@ -37,7 +38,7 @@ def encode(value: Any, path: Path, tensors: dict[str, Tensor]) -> Any:
         return {"type": "float", "name": str(value)}
     if value is None or kind in (bool, int, float, str):
         return value
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Partition):
         return _encode_tensor(value, path, tensors)
     if kind in _MAPPINGS.values() or (kind is defaultdict and value.default_factory in _FACTORIES.values()):
         items = [[encode(k, path, tensors), encode(v, (*path, k), tensors)] for k, v in value.items()]
@@ -110,7 +111,8 @@ def tensor_nodes(node: Any) -> list[JsonDict]:
     return [found for child in children for found in tensor_nodes(child)]
 
 
-def _encode_tensor(tensor: Tensor, path: Path, tensors: dict[str, Tensor]) -> JsonDict:
+def _encode_tensor(value: Tensor | Partition, path: Path, tensors: dict[str, Any]) -> JsonDict:
+    tensor = value.values if isinstance(value, Partition) else value
     kind = type(tensor).__name__
     if kind not in ("Tensor", "Parameter", "DTensor"):
         raise _refusal(path, f"a tensor of the subclass {kind}")
@@ -119,8 +121,11 @@ def _encode_tensor(tensor: Tensor, path: Path, tensors: dict[str, Tensor]) -> Js
     name = "/".join(map(str, path))
     while name in tensors:  # two paths can give one name, such as the keys 0 and "0"
         name += "'"
+    fields = {"name": name, "dtype": _DTYPES[tensor.dtype], "shape": list(value.shape), "device": tensor.device.type}
+    if isinstance(value, Partition):
+        tensors[name] = value
+        return {"type": "tensor", **fields, "order": list(range(len(value.shape))), "sharded": True}
     tensors[name] = tensor.detach()
-    fields = {"name": name, "dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "device": tensor.device.type}
     # The order of the dimensions in memory, which preserves formats such as channels_last.
     order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
     return {"type": "tensor", **fields, "order": order, "sharded": kind == "DTensor"}

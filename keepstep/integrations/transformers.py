@@ -1,229 +1,196 @@
-"""`keepstep.attach_trainer`: a session for transformers' Trainer and its subclasses.
+"""The adapter for transformers' Trainer and its subclasses.
 
-Callbacks are not enough for this: none runs after a step's evaluation, and none can change the position in the data. So
-a few of the Trainer's methods are wrapped, on that one instance.
+Callbacks are not enough for this: none runs after a step's evaluation, and none can change the place in the data. So
+it wraps two private methods, `_run_epoch` and `_maybe_log_save_evaluate`, on that one instance.
 """
 
 import math
-import numbers
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import torch
 
-from keepstep.attached.metrics import RESERVED
-from keepstep.attached.session import AttachedSession
-from keepstep.errors import UserError
-from keepstep.integrations.trainer_state import TrainerLoop, batch_of, objects_of
-from keepstep.worker import attach
+from keepstep.integrations import deepspeed
+from keepstep.integrations.transformers_state import TrainerLoop, batch_of, objects_of
+from keepstep.integrations.wrapping import LoaderProxy, Method, overrides, wrapped
+from keepstep.worker.framework import FrameworkSession
 
-Method = Callable[..., Any]
-
-_OWN_NAMES = ("model", "optimizer", "scheduler", "scaler", "ref_model")
-# Keys that are not copied from the Trainer's logs into a row of metrics, since the row has its own values for them.
-_NOT_FROM_LOGS = (*RESERVED, "loss", "grad_norm", "learning_rate", "epoch")
-_OWN_LOOP = "This Trainer has a loop of its own, which attach_trainer cannot follow. Use keepstep.attach there."
+# Parts of the names of optimizers whose state is more than tensors, or that update within the backward pass
+_ODD_OPTIMIZERS = ("galore", "apollo", "lomo", "torch_4bit", "torch_8bit")
+_NO_CHECKPOINT = "/dev/null"  # the Trainer skips batches only if it has a checkpoint's path. It finds no file there.
 
 
-def attach_trainer(trainer: Any, **objects: Any) -> None:
-    """Makes `trainer.train()` go on from the run's newest checkpoint, and report and save its steps.
+class TransformersAdapter:
+    """A step ends just before the next one fetches its batches, so it includes the evaluation that follows it."""
 
-    Call it on every rank, before `train`. Any `objects` are saved too, as by `attach`. Under plain python or torchrun
-    it changes nothing.
-    """
-    if not all(hasattr(trainer, name) for name in ("_run_epoch", "get_resumed_dataloader")):
-        kind = type(trainer).__name__
-        raise UserError(f"attach_trainer needs a Trainer of transformers 5.27 or later, and was given a {kind}.")
-    if taken := objects.keys() & set(_OWN_NAMES):
-        raise UserError(f"attach_trainer saves the Trainer's {min(taken)} under that name. Give this object another.")
-    session = _TrainerSession(trainer, objects)
-    if attach.host:
-        _refuse_unsupported(trainer)
-        session.wrap_trainer(attach.host)
+    METHOD, CHECKPOINT_ARGUMENT = "train", "resume_from_checkpoint"
 
+    @staticmethod
+    def name_of(trainer: Any) -> str:
+        return f"the {type(trainer).__name__} of {type(trainer).__module__.partition('.')[0].strip('_')}"
 
-def _refuse_unsupported(trainer: Any) -> None:
-    is_fsdp1 = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2
-    unsupported = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP of version 1": is_fsdp1,
-        "auto_find_batch_size": trainer.args.auto_find_batch_size,
-    }
-    for name, is_used in unsupported.items():
-        if is_used:
-            raise UserError(f"attach_trainer cannot resume a Trainer with {name}. Turn it off, or remove the call.")
-    if hasattr(trainer, "_keepstep_session"):
-        raise UserError("attach_trainer was called twice.")
-    if trainer.is_in_train:
-        raise UserError("Call attach_trainer before trainer.train().")
+    @staticmethod
+    def obstacle(trainer: Any) -> str | None:
+        if not hasattr(trainer, "_run_epoch"):
+            return "it needs transformers 5.6 or later"
+        if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2:
+            return "it uses FSDP of version 1"
+        if trainer.args.auto_find_batch_size:
+            return "auto_find_batch_size may begin the training anew"
+        if trainer.hp_search_backend:
+            return "it searches for hyperparameters"
+        if any(part in trainer.args.optim for part in _ODD_OPTIMIZERS):
+            return f"the state of {trainer.args.optim.value} cannot be saved"
+        return None
 
-
-class _TrainerSession(AttachedSession):
-    """The session of a Trainer.
-
-    A step ends just before the next step fetches its batches, or at the end of the epoch. So it includes any evaluation
-    that follows it.
-    """
-
-    def __init__(self, trainer: Any, objects: dict[str, Any]) -> None:
-        super().__init__(objects)
-        self._trainer = trainer
-        self._knows_place = self._knows_epoch = True
-        self._losses: list[torch.Tensor] = []  # the losses of this step's micro-batches
-        self._row: dict[str, Any] | None = None  # the metrics of a step that is computed, but not yet ended
+    def __init__(self, session: FrameworkSession, trainer: Any, objects: dict[str, Any]) -> None:
+        self._session, self._trainer, self._objects = session, trainer, objects
+        self._losses: list[torch.Tensor] = []  # of this step's micro-batches
         self._reported_logs = 0
-        self._has_begun_epoch = False
+        self._has_decided = False  # whether to attach
 
-    def wrap_trainer(self, host: attach.Host) -> None:
-        self._host, trainer, handler = host, self._trainer, self._trainer.callback_handler
-        trainer._keepstep_session = self
-        self._had_persistent_workers = trainer.args.dataloader_persistent_workers
-        trainer.args.dataloader_persistent_workers = False
-        _wrap(trainer, "train", self._train)
-        _wrap(handler, "on_train_begin", self._on_train_begin)
-        _wrap(trainer, "_run_epoch", self._run_epoch)
-        _wrap(trainer, "get_batch_samples", self._get_batch_samples)
-        _wrap(trainer, "training_step", self._training_step)
-        _wrap(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
-        _wrap(trainer, "evaluate", partial(self._in_section, "evaluation"))
-        _wrap(trainer, "_save_checkpoint", partial(self._in_section, "Trainer's own save"))
-        # The Trainer counts from epoch 0, so `_run_epoch` tells the callbacks, and only of the epochs that it runs.
-        self._on_epoch_begin = handler.on_epoch_begin
-        handler.on_epoch_begin = lambda args, state, control: control
-        trainer.get_resumed_dataloader = lambda batches, skipped: batches
-
-    def _train(self, train: Method, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if self._host.session:
-            raise UserError("A run follows one call of trainer.train(), with no other attach. Start a run for each.")
-        if self._host.start.resuming:
-            resume_from_checkpoint = None
-        output = train(resume_from_checkpoint, *args, **kwargs)
-        if not self._link:
-            raise UserError(_OWN_LOOP)
-        # The Trainer has added this loss to its total by now, and a later restart must not add it again.
-        self._trainer._tr_loss.zero_()
-        self.finish()
+    def run(self, train: Callable[[], Any]) -> Any:
+        session, trainer = self._session, self._trainer
+        with ExitStack() as stack:
+            stack.enter_context(wrapped(trainer, "_run_epoch", self._run_epochs))
+            stack.enter_context(wrapped(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate))
+            stack.enter_context(wrapped(trainer, "training_step", self._training_step))
+            stack.enter_context(wrapped(trainer, "prediction_step", self._prediction_step))
+            if session.is_resuming:
+                stack.enter_context(mock.patch.multiple(trainer.args, eval_on_start=False, ignore_data_skip=False))
+            output = train()
+        if session.is_attached:
+            trainer._tr_loss.zero_()  # the Trainer has added it to its total, and a restart must not add it again
+            session.finish()
         return output
 
-    def _on_train_begin(self, on_train_begin: Method, *args: Any, **kwargs: Any) -> Any:
-        """Restores the checkpoint after the callbacks have run, since they may set up state that it must overwrite."""
+    def _attach(self) -> bool:
+        session, trainer = self._session, self._trainer
+        self._has_decided = True
+        if trainer.args.world_size != session.ranks:
+            session.decline(f"it trains on {trainer.args.world_size} of the run's {session.ranks} ranks")
+            return False
+        if trainer.is_deepspeed_enabled and (part := deepspeed.obstacle(trainer.model_wrapped)):
+            session.decline(f"its DeepSpeed engine has {part}")
+            return False
+        objects = objects_of(trainer)
+        self._loop = TrainerLoop(trainer, objects["model"], session.warn)
+        first_step, searched = trainer.state.global_step, {"callbacks": self._loop.own_callbacks}
+        return session.restore(objects | self._objects, self._loop, first_step, searched)
+
+    def _run_epochs(self, run_epoch: Method, *, epoch: int, train_dataloader: Any, **kwargs: Any) -> None:
+        """Runs all remaining epochs in the Trainer's call for the first, since the Trainer would count from 0."""
+        session, trainer, first_epoch = self._session, self._trainer, epoch
+        if self._has_decided or not self._attach():
+            run_epoch(epoch=epoch, train_dataloader=train_dataloader, **kwargs)
+            return
+        if session.is_resuming:
+            self._resume(first_epoch, kwargs["num_update_steps_per_epoch"])
+            kwargs["resume_from_checkpoint"] = _NO_CHECKPOINT
+        else:  # the script may begin from one of the Trainer's own checkpoints
+            session.move_to(first_epoch, kwargs["steps_trained_in_current_epoch"])
+        epoch, taken = session.place
+        kwargs |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": taken}
+        self._reported_logs = len(trainer.state.log_history)
+        loader = LoaderProxy(train_dataloader, self._batches)
+        while epoch < trainer.state.num_train_epochs and not trainer.control.should_training_stop:
+            if epoch != first_epoch and not session.place[1]:
+                self._begin_epoch()
+            with _no_skipping(trainer):
+                run_epoch(epoch=epoch, train_dataloader=loader, **kwargs)
+            session.end_epoch()
+            self._end_step()
+            epoch += 1
+        trainer.control.should_training_stop = True
+
+    def _begin_epoch(self) -> None:
         trainer = self._trainer
-        trainer.control = on_train_begin(*args, **kwargs)
-        self._objects = objects_of(trainer) | self._objects
-        self._loop_state.framework = TrainerLoop(trainer, self._objects["model"])
-        attach.connect(self._host, self)
-        loop = self._loop_state.framework
-        if loop.saved_ranks * math.prod(loop.saved_batch) != trainer.args.world_size * math.prod(batch_of(trainer)):
-            self._warn(
+        trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+
+    def _resume(self, first_epoch: int, steps_per_epoch: int) -> None:
+        from transformers import TrainerCallback
+
+        session, trainer, loop = self._session, self._trainer, self._loop
+        epoch, taken = session.place
+        if taken and epoch != first_epoch:  # the callbacks may set up the epoch in ways that are not saved
+            self._begin_epoch()
+            callbacks = trainer.callback_handler.callbacks
+            session.reload(with_objects=overrides(callbacks, TrainerCallback, "on_epoch_begin"))
+        loaders = [trainer.get_eval_dataloader(None if name == "eval" else name) for name in loop.open_loaders]
+        session.reopen(getattr(loader, "base_dataloader", loader) for loader in loaders)
+        if session.is_extended:
+            trainer.control.should_training_stop = trainer.state.global_step >= trainer.state.max_steps
+        then, now = (loop.saved_ranks, *loop.saved_batch), (session.ranks, *batch_of(trainer))
+        # An epoch now has another length, or the last one was cut short. The Trainer too goes by the step then.
+        if then != now or session.is_extended:
+            epoch, steps = divmod(trainer.state.global_step, steps_per_epoch)
+            session.move_to(epoch, steps * trainer.args.gradient_accumulation_steps)
+        if math.prod(then) != math.prod(now):
+            session.warn(
                 "The Trainer's global batch has changed. It goes on from its step, so it "
                 f"repeats or skips some data, and ends at step {trainer.state.max_steps}."
             )
-        if self._had_persistent_workers and not self._host.start.resuming:
-            self._warn("dataloader_persistent_workers is turned off, since a restart would change its random draws.")
-        if hasattr(trainer, "_buffered_inputs"):
-            self._warn(f"The generations of a {type(trainer).__name__} are not saved, so a restart changes its result.")
-        if self._host.start.resuming:
-            trainer.args.eval_on_start = trainer.args.ignore_data_skip = False
-            trainer._load_rng_state = lambda checkpoint: None
-        return trainer.control
 
-    def _run_epoch(self, run_epoch: Method, *, epoch: int, train_dataloader: Any, **kwargs: Any) -> None:
-        trainer, batches = self._trainer, self._batches
-        is_resumed = self._host.start.resuming and not self._has_begun_epoch
-        if is_resumed:
-            self._fit_place_to_batch(kwargs["num_update_steps_per_epoch"])
-            if epoch < batches.epoch or trainer.control.should_training_stop:
+    def _batches(self, loader: Any) -> Iterator[Any]:
+        batches = self._session.batches_of(loader)
+        while True:
+            self._end_step()
+            try:
+                batch = next(batches)
+            except StopIteration:
                 return
-            place = {"epochs_trained": epoch, "steps_trained_in_current_epoch": batches.taken}
-            kwargs |= {"resume_from_checkpoint": "keepstep", **place}
-        elif not self._has_begun_epoch:  # the script may begin from one of the Trainer's own checkpoints
-            batches.move_to(epoch, kwargs["steps_trained_in_current_epoch"])
-        if not self._has_begun_epoch:
-            self._has_begun_epoch, self._reported_logs = True, len(trainer.state.log_history)
-        trainer.control = self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
-        if is_resumed and batches.taken and self._has_epoch_callback():
-            assert self._link
-            self._link.state.load()  # undoes the `on_epoch_begin` callbacks, whose effects the saved state already has
-            self._fit_place_to_batch(kwargs["num_update_steps_per_epoch"])
-        run_epoch(epoch=epoch, train_dataloader=batches.rest_of_epoch(train_dataloader), **kwargs)
-        batches.end_epoch()
-        self._end_computed_step()
+            yield batch
 
-    def _fit_place_to_batch(self, steps_per_epoch: int) -> None:
-        """Recomputes the position in the data if the number of ranks or the batch size has changed.
-
-        An epoch then has a different length, so the position is derived from the step, as the Trainer itself does.
-        The same goes for a finished run that is extended, whose last epoch may have been cut short.
-        """
-        trainer, is_extended = self._trainer, self._reopened_at is not None
-        if is_extended:
-            trainer.control.should_training_stop = trainer.state.global_step >= trainer.state.max_steps
-        loop = self._loop_state.framework
-        if is_extended or (loop.saved_ranks, loop.saved_batch) != (trainer.args.world_size, batch_of(trainer)):
-            epoch, steps = divmod(trainer.state.global_step, steps_per_epoch)
-            self._batches.move_to(epoch, steps * trainer.args.gradient_accumulation_steps)
-
-    def _has_epoch_callback(self) -> bool:
-        """Whether any rank has a callback that overrides `on_epoch_begin`. All ranks must call it."""
-        from transformers import TrainerCallback
-
-        assert self._link
-        methods = {type(callback).on_epoch_begin for callback in self._trainer.callback_handler.callbacks}
-        return any(self._link.session.world.sum_over_ranks([bool(methods - {TrainerCallback.on_epoch_begin})]))
-
-    def _get_batch_samples(self, get_batch_samples: Method, *args: Any, **kwargs: Any) -> Any:
-        self._end_computed_step()
-        return get_batch_samples(*args, **kwargs)
+    def _end_step(self) -> None:
+        state = self._trainer.state
+        new_logs, self._reported_logs = state.log_history[self._reported_logs :], len(state.log_history)
+        logged = {name: value for logs in new_logs for name, value in logs.items() if name != "learning_rate"}
+        if "eval_loss" in logged:
+            logged["val_loss"] = logged.pop("eval_loss")
+        self._session.end_computed_step(logged)
 
     def _training_step(self, training_step: Method, *args: Any, **kwargs: Any) -> Any:
-        if not self._has_begun_epoch:
-            raise UserError(_OWN_LOOP)
+        if not self._has_decided:
+            self._has_decided = True
+            self._session.decline("it has a training loop of its own")
         loss = training_step(*args, **kwargs)
-        self._losses.append(loss.detach())
+        if self._session.is_attached:
+            self._losses.append(loss.detach())
         return loss
 
+    def _prediction_step(self, prediction_step: Method, *args: Any, **kwargs: Any) -> Any:
+        self._session.show_progress()
+        return prediction_step(*args, **kwargs)
+
     def _log_save_evaluate(self, method: Method, total: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
-        """Wraps `_maybe_log_save_evaluate`, which the Trainer calls after each update and after each epoch."""
+        """The Trainer calls this after each update, and after each epoch."""
         if self._losses:
-            self._row = self._measure_step(grad_norm) | {"lr": kwargs.get("learning_rate")}
-            # Report the bad loss before the Trainer evaluates or saves the corrupted weights.
-            if not math.isfinite(self._row["loss"] or 0):
-                self._end_computed_step()
+            loss, norm = self._measure_step(grad_norm)
+            rate, epoch = kwargs.get("learning_rate"), self._trainer.state.epoch
+            self._session.step_computed(loss=loss, grad_norm=norm, lr=rate, epoch=epoch)
+            if not math.isfinite(loss or 0):  # report it before the Trainer evaluates or saves the corrupted weights
+                self._end_step()
         method(total, grad_norm, *args, **kwargs)
 
-    def _measure_step(self, grad_norm: Any) -> dict[str, float | None]:
+    def _measure_step(self, grad_norm: Any) -> tuple[float | None, float | None]:
         """Returns the mean loss over all ranks, and the gradient norm.
 
         A gradient that is not finite makes the loss NaN, so that the step is replayed. A loss that is not finite does
         no harm if the gradient is: a batch with no trained token has the loss 0/0.
         """
-        assert self._link
-        world = self._link.session.world
         own_loss, self._losses = float(sum(self._losses)), []
         norm = None if grad_norm is None else float(grad_norm)
-        with self._link.pace.paused():
-            total, norms = world.sum_over_ranks([own_loss if math.isfinite(norm or 0) else math.nan, norm or 0])
+        total, norms = self._session.sum_over_ranks([own_loss if math.isfinite(norm or 0) else math.nan, norm or 0])
         is_harmless = not math.isfinite(total) and norm is not None and math.isfinite(norms)
         is_overflow = self._trainer.accelerator.optimizer_step_was_skipped  # routine with fp16 loss scaling
-        return {"loss": None if is_overflow or is_harmless else total / world.size, "grad_norm": norm}
-
-    def _in_section(self, name: str, method: Method, *args: Any, **kwargs: Any) -> Any:
-        with self.section(name):
-            return method(*args, **kwargs)
-
-    def _end_computed_step(self) -> None:
-        if self._row is None:
-            return
-        row, self._row, state = self._row, None, self._trainer.state
-        for logs in state.log_history[self._reported_logs :]:
-            row |= {k: v for k, v in logs.items() if k not in _NOT_FROM_LOGS and isinstance(v, numbers.Real)}
-        self._reported_logs = len(state.log_history)
-        if "eval_loss" in row:
-            row["val_loss"] = row.pop("eval_loss")
-        self.end_step(**row, epoch=state.epoch)
+        return None if is_overflow or is_harmless else total / self._session.ranks, norm
 
 
-def _wrap(owner: Any, name: str, wrapper: Method) -> None:
-    """Replaces the method `name` of `owner` with `wrapper`, which gets the original method as its first argument."""
-    setattr(owner, name, partial(wrapper, getattr(owner, name)))
+def _no_skipping(trainer: Any) -> ExitStack:
+    """Within it the Trainer skips no batches, since the session has. Older versions have only the function."""
+    stack = ExitStack()
+    stack.enter_context(mock.patch("transformers.trainer.skip_first_batches", lambda loader, _: loader))
+    stack.enter_context(mock.patch.object(trainer, "get_resumed_dataloader", lambda loader, _: loader, create=True))
+    return stack

@@ -4,6 +4,7 @@ import logging
 import os
 import queue
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar, cast
@@ -42,6 +43,8 @@ class AgentClient:
         self._is_hung = False
         self._marks = 0
         self._last_reported = "", 0.0  # phase, time
+        self._deferred: Phase | None = None
+        self._marking = threading.Lock()
         self._queues: dict[type[Message], queue.SimpleQueue[Message]] = {kind: queue.SimpleQueue() for kind in _AWAITED}
         threads.essential(self._listen, channel)
         threads.restarting(self._report_waits, channel)
@@ -57,11 +60,13 @@ class AgentClient:
         while self._is_hung:  # a frozen worker is woken to dump its stack, and must not train on
             time.sleep(1)
         self._marks += 1
-        now = time.monotonic()
-        last_phase, last_time = self._last_reported
-        if self.reports_phases and (phase != last_phase or now - last_time > _MARK_SECONDS):
-            self._last_reported = phase, now
-            self.send(messages.PhaseBegun(phase))
+        with self._marking:
+            self._deferred = None
+            self._report_phase(phase)
+
+    def mark_if_slow(self, phase: Phase) -> None:
+        """Marks a phase that is mostly short. It is reported only if no `mark` follows soon, which spares messages."""
+        self._deferred = phase
 
     def save_results(self) -> Iterator[messages.SaveResult]:
         """Yields the results of saves that have arrived since the last call."""
@@ -84,10 +89,24 @@ class AgentClient:
             self.send(messages.SignalReceived(self.signal))
         self.send(result)
 
+    def _report_phase(self, phase: Phase | str) -> None:
+        now = time.monotonic()
+        last_phase, last_time = self._last_reported
+        if self.reports_phases and (phase != last_phase or now - last_time > _MARK_SECONDS):
+            self._last_reported = phase, now
+            self.send(messages.PhaseBegun(phase))
+
+    def _report_deferred(self) -> None:
+        with self._marking:
+            phase, self._deferred = self._deferred, None
+            if phase:
+                self._report_phase(phase)
+
     def _report_waits(self, channel: Channel) -> None:
         problem = None
         while True:
             time.sleep(storage.STALL_SECONDS / 2)
+            self._report_deferred()
             before, problem = problem, self.waiter.problem
             if problem or before:
                 channel.try_post(messages.WorkerWait(os.getpid(), problem))

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Address = tuple[str, int]  # host, port
 Key = tuple[int, int]  # of a checkpoint: attempt, step
-Phase = Literal["start-up", "compile", "step", "evaluation", "saving"]
+Phase = Literal["start-up", "compile", "step", "evaluation", "saving", "callbacks", "unwatched"]
 
 _TUPLES = (Address, Address | None, Key, Key | None)  # JSON turns these into lists
 _KINDS: dict[str, type["Message"]] = {}

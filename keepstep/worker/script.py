@@ -10,9 +10,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib import metadata
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -27,7 +28,7 @@ from keepstep.protocol import messages
 from keepstep.protocol.client import AgentClient, AlreadyReported
 from keepstep.run.folder import RunFolder
 from keepstep.utils import threads
-from keepstep.worker import attach, opening, overwriting
+from keepstep.worker import hosting, opening, overwriting
 
 _ATEXIT_SECONDS = 5  # after an exception. The report must not wait for a handler that needs the other ranks.
 _SCHEDULERS_SIGTERM_SECONDS = 5
@@ -35,7 +36,7 @@ _SCHEDULERS_SIGTERM_SECONDS = 5
 
 @dataclass(frozen=True)
 class Script:
-    command: Sequence[str]  # a file's absolute path, or -m and a module, and then the arguments
+    command: Sequence[str]  # a file's absolute path, -m and a module, or a console script's name; then the arguments
     resume_args: Sequence[str]
     may_overwrite: bool
     folder: Path  # the working folder
@@ -46,10 +47,12 @@ class Script:
     local_ranks: int
     max_restarts: int
     attach_settings: AttachSettings
+    prepare: Callable[["Script"], None]  # is called in the worker, just before the script
 
     def frozen(self, path: str | Path) -> Path:
-        """Where the copy has this path of the project."""
-        return self.copy / Path(path).relative_to(self.project)
+        """Where the copy has this path, if it is in the project."""
+        is_inside = Path(path).is_relative_to(self.project)
+        return self.copy / Path(path).relative_to(self.project) if is_inside else Path(path)
 
 
 def run(
@@ -66,8 +69,7 @@ def run(
     os.environ.update(_torchrun_variables(script, start, placement, address))
     _reset_process()
     _seed(script.seed, placement.rank)
-    _use_frozen_project(script)
-    host = attach.host = attach.Host(folder, client, start, placement, address, script.attach_settings)
+    host = hosting.host = hosting.Host(folder, client, start, placement, address, script.attach_settings)
     signals = _Signals(host)
     if script.named_files:
         opening.watch(opening.FrozenFiles(script.named_files))
@@ -77,7 +79,8 @@ def run(
             opening.watch(overwriting.Guard(client, start.script_began, lambda: bool(host.session)))
     try:
         os.chdir(script.folder)
-        _run_as_main(script)
+        script.prepare(script)
+        run_as_main(script, script.command)
     except SystemExit as error:
         if error.code not in (None, 0):
             # Hydra and argparse catch an exception, print it, and exit with a bare code.
@@ -135,10 +138,12 @@ def _seed(seed: int, rank: int) -> None:
     torch.manual_seed(random.getrandbits(63))
 
 
-def _use_frozen_project(script: Script) -> None:
+def _use_frozen_project(script: Script, command: Sequence[str]) -> None:
     """Makes imports find the frozen copy of the project."""
-    first = script.folder if script.command[0] == "-m" else Path(script.command[0]).parent
-    sys.path.insert(0, str(first))
+    if command[0] == "-m":
+        sys.path.insert(0, str(script.folder))
+    elif os.path.isabs(command[0]):
+        sys.path.insert(0, os.path.dirname(command[0]))
     for index, entry in enumerate(sys.path):  # PYTHONPATH and editable installs may also lead into the project
         path = Path(entry).resolve()
         if path.is_relative_to(script.project) and script.frozen(path).resolve().is_relative_to(script.copy):
@@ -153,23 +158,26 @@ def _forget_modules_hidden_by(folder: str) -> None:
         del sys.modules[name]
 
 
-def _run_as_main(script: Script) -> None:
+def run_as_main(script: Script, command: Sequence[str]) -> None:
     """The script stays `__main__` until the interpreter exits, which then closes the files that it has left open."""
+    _use_frozen_project(script, command)
     main = sys.modules["__main__"] = ModuleType("__main__")
-    if script.command[0] == "-m":
-        sys.argv = list(script.command[1:])
-        runpy._run_module_as_main(script.command[1])  # type: ignore[attr-defined]
-    else:
-        sys.argv = list(script.command)
-        main.__file__ = path = str(script.frozen(script.command[0]))
+    sys.argv = list(command)
+    if command[0] == "-m":
+        del sys.argv[0]
+        runpy._run_module_as_main(command[1])  # type: ignore[attr-defined]
+    elif os.path.isabs(command[0]):
+        main.__file__ = path = str(script.frozen(command[0]))
         main.__loader__ = SourceFileLoader("__main__", path)
         exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
+    else:
+        sys.exit(metadata.entry_points(group="console_scripts")[command[0]].load()())
 
 
 class _Signals:
     """For a script that has not attached: reports the signals that its own handlers take, and sends it SIGTERM."""
 
-    def __init__(self, host: attach.Host) -> None:
+    def __init__(self, host: hosting.Host) -> None:
         self._host, self._lock = host, threading.Lock()
         self._has_sigterm = False
         self._pipe, writing_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -198,7 +206,8 @@ class _Signals:
                 os.kill(os.getpid(), signal.SIGTERM)
 
     def _leave_child_alone(self) -> None:
-        """A process that the script forks, such as a pool's, must die of SIGTERM as usual."""
+        """A process that the script forks, such as a pool's, is no worker, and must die of SIGTERM as usual."""
+        hosting.host = None
         signal.set_wakeup_fd(-1)
         if signal.getsignal(signal.SIGTERM) == self._host.client.note_signal:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,5 +1,5 @@
 """Train briefly twice, undisturbed and with injected faults. Exits 1 if a recovery fails or the results differ.
-After -- it takes your own script, which must call keepstep.attach or attach_trainer."""
+After -- it takes your own script, which must call keepstep.attach, or use a Trainer of transformers or Lightning."""
 
 import sys
 from argparse import ArgumentParser

@@ -168,6 +168,7 @@ class Recovery:
 
 @dataclass(frozen=True)
 class Script:
+    attach: Literal["auto", "never"] = "auto"
     progress_after: Duration = "10m"
     stop_timeout: Duration = "5m"
     max_code_size: Size = "64M"

@@ -1,5 +1,6 @@
 """The values that keepstep derives at each launch. They are stored with the config, and users do not set them."""
 
+import os
 from dataclasses import dataclass, field
 
 
@@ -33,8 +34,12 @@ class Resolved:
 
     @property
     def script_program(self) -> list[str]:
-        """The start of `script`: a file, or -m and a module."""
+        """The start of `script`: a file's absolute path, -m and a module, or the name of a console script."""
         return self.script[: 2 if self.script[:1] == ["-m"] else 1]
+
+    @property
+    def script_is_file(self) -> bool:
+        return os.path.isabs(self.script[0])
 
     @property
     def script_arguments(self) -> list[str]:

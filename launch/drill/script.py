@@ -53,7 +53,7 @@ def steps_of(undisturbed: RunFolder) -> int:
     """How many steps the drill has. Raises RunError if they are too few."""
     steps, name = _last_step(undisturbed), configs.read(undisturbed).workload_info.name()
     if not steps:
-        raise RunError(f"{name} reports no steps. The drill needs keepstep.attach and end_step, or attach_trainer.")
+        raise RunError(f"{name} reports no steps. The drill needs keepstep.attach and end_step, or a Trainer.")
     if steps < _FEWEST_STEPS:
         raise RunError(f"{name} ends after {steps} steps, and the drill needs {_FEWEST_STEPS}. Have it train longer.")
     return steps

@@ -61,6 +61,8 @@ def _next_step(status: JsonDict) -> str | None:
         return f"keepstep report {where}" if status["script"] else f"keepstep export {where} OUT"
     if status["state"] == "failed" and "--update-code" in (status["cause"] or ""):  # the cause lies in the code
         return f"keepstep resume {where} --update-code"
+    if status["state"] == "failed" and "NEW_ARGS" in (status["cause"] or ""):  # as after running out of memory
+        return f"keepstep resume {where} -- SCRIPT NEW_ARGS"
     return f"keepstep resume {where}" if status["state"] in ("stopped", "failed") else None
 
 

@@ -126,7 +126,7 @@ def _folders(run: RunFolder, config: LaunchConfig, names: Iterable[str]) -> set[
     """The folders that are real directories in the copy, and not symbolic links. Paths are relative to the project."""
     root = Path(config.resolved.script_project)
     folders = {Path(), *(folder for name in names for folder in Path(name).parents)}
-    folders.add(Path(config.resolved.script_folder).relative_to(root) if config.resolved.script[0] == "-m" else Path())
+    folders.add(Path() if config.resolved.script_is_file else Path(config.resolved.script_folder).relative_to(root))
     # The ancestors of the run folder cannot be links, since that would make a loop. So their other contents need links
     # of their own.
     if run.path.is_relative_to(root):

@@ -32,6 +32,8 @@ _ALLOWANCES = {
     "step": (1800, 30),
     "evaluation": (1800, 60),
     "saving": (1200, 1200),
+    "callbacks": (1800, 1800),  # of a framework, between two steps. One may be slow only now and then.
+    "unwatched": (math.inf, math.inf),  # a script that has not asked to be attached, after its training
 }
 
 

@@ -8,6 +8,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from importlib import metadata
 from pathlib import Path
 
 log = logging.getLogger(__name__)
@@ -16,7 +17,11 @@ log = logging.getLogger(__name__)
 _LIBRARIES = {
     "accelerate": ["accelerate"],
     "datasets": ["datasets"],
+    "deepspeed": ["deepspeed.runtime.zero.muon.muon_optimizer"],  # each engine imports that, and it imports Inductor
+    "lightning": ["lightning.pytorch"],
+    "llamafactory": ["transformers.trainer", "datasets", "peft"],
     "peft": ["peft"],
+    "pytorch_lightning": ["pytorch_lightning"],
     "torchvision": ["torchvision"],
     "transformers": ["transformers.modeling_utils", "transformers.trainer"],
     "trl": ["transformers.trainer", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"],
@@ -30,8 +35,8 @@ _SETS_ANY_VARIABLE = re.compile(r"""environ\[[^"'\]]+\]\s*=(?!=)|environ\.update
 def modules(command: Sequence[str], files: Sequence[Path]) -> list[str]:
     """The dotted names to import. Of the project's Python `files`, only those that the command imports count."""
     by_name = _by_dotted_name(files)
-    pending = [f"{command[1]}.__main__" if command[0] == "-m" else Path(command[0]).stem]
-    imported: set[str] = set()
+    pending = _first_modules(command)
+    imported = {"deepspeed"} if any("deepspeed" in word for word in command[1:]) else set()  # as in --deepspeed FILE
     classes: set[str] = set()  # transformers imports the module of each class only when the class is named
     obstacles: list[str] = []  # the reasons to preload nothing
     while pending:
@@ -53,13 +58,23 @@ def modules(command: Sequence[str], files: Sequence[Path]) -> list[str]:
     if "unsloth" in imported:
         obstacles.append("The script imports unsloth, which patches them as they are imported.")
     listed = [module for library, slow_modules in _LIBRARIES.items() if library in imported for module in slow_modules]
-    if listed and obstacles:
+    if imported & _LIBRARIES.keys() and obstacles:
         libraries = ", ".join(library for library in _LIBRARIES if library in imported)
         log.warning("Restarts are slower, since these libraries are not preloaded: %s. %s", libraries, obstacles[-1])
         return []
     # Accelerate imports deepspeed, if that is installed, when it first unwraps a model.
-    last = ["deepspeed"] if imported & {"accelerate", "transformers", "trl"} else []
+    last = ["deepspeed"] if imported & {"accelerate", "llamafactory", "transformers", "trl"} else []
     return [*listed, *sorted(classes), *last]
+
+
+def _first_modules(command: Sequence[str]) -> list[str]:
+    if command[0] == "-m":
+        return [f"{command[1]}.__main__"]
+    if Path(command[0]).is_absolute():
+        return [Path(command[0]).stem]
+    # A console script such as `accelerate launch` may go on to run a file.
+    named = [Path(word).stem for word in command[1:] if word.endswith(".py")]
+    return [entry.module for entry in metadata.entry_points(group="console_scripts", name=command[0])] + named
 
 
 def _by_dotted_name(files: Sequence[Path]) -> dict[tuple[str, ...], list[Path]]:

@@ -3,11 +3,13 @@
 import importlib
 import pkgutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import keepstep.worker.main
 from keepstep.attached.link import AttachSettings
 from keepstep.checkpoint import manifest
+from keepstep.integrations import hooks
 from keepstep.launch.config import LaunchConfig, saving
 from keepstep.launch.records import named_files, project
 from keepstep.launch.script import preloading
@@ -46,6 +48,7 @@ def main(channel: Channel, run: RunFolder, config: LaunchConfig) -> None:
             may_skip=config.recovery.max_skipped_batches > 0,
             may_diverge=config.recovery.on_divergence == "continue",
         ),
+        prepare=partial(hooks.install, attaches=config.script.attach == "auto"),
     )
     program = keepstep.worker.main.Program(script, config.device, config.is_deterministic)
     keepstep.worker.main.main(channel, run, program)

@@ -38,7 +38,7 @@ class ScriptWorkload(Workload, WorkloadInfo):
 
     def change_usage(self) -> str:
         program, folder = self._resolved.script_program, self._resolved.script_folder
-        as_typed = program if program[0] == "-m" else [os.path.relpath(program[0], folder)]
+        as_typed = [os.path.relpath(program[0], folder)] if self._resolved.script_is_file else program
         return f"-- {shlex.join(as_typed)} NEW_ARGS"
 
     def result_settings(self) -> dict[str, Any]:

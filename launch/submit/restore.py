@@ -52,7 +52,7 @@ def _with_project(run: RunFolder, config: LaunchConfig) -> LaunchConfig:
         return str(stand_in / path.relative_to(root) if path.is_relative_to(root) else stand_in)
 
     Path(moved(folder)).mkdir(parents=True, exist_ok=True)
-    command = resolved.script if resolved.script[0] == "-m" else [moved(Path(resolved.script[0])), *resolved.script[1:]]
+    command = [moved(Path(resolved.script[0])), *resolved.script[1:]] if resolved.script_is_file else resolved.script
     warn(f"{folder} is not here, so the script runs in {moved(folder)}, with only its code.")
     resolved = replace(resolved, script=command, script_folder=moved(folder), script_project=str(stand_in))
     return replace(config, resolved=resolved)

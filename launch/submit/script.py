@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +30,11 @@ _KEYS = (
 )
 # Off for a script unless they are set: the scale of its loss is unknown, and a skipped batch changes its result.
 _OPT_IN: dict[str, Any] = {"spike": 0.0, "max_skipped_batches": 0}
-_USAGE = "After --, give a script as you would to torchrun: train.py ARGS, or -m package.module ARGS."
+_USAGE = (
+    "After --, give a script as you would to torchrun: train.py ARGS, or -m package.module ARGS. "
+    "A console script that is installed beside keepstep works too, such as `trl sft ARGS`."
+)
+_LAUNCHERS = ("python", "python3", "torchrun", "deepspeed", "ds", "srun", "mpirun")
 _RESTORED_STATE_WINS = (
     "Note: new settings of optimizers and schedulers apply. What else is attached gets its saved state, whatever the "
     "arguments say. To change that, the script must set it after `attach`."
@@ -138,10 +143,14 @@ def with_script(given: Config, command: Sequence[str], named: Collection[str]) -
         root = project.root_of(folder)
     elif not command or command[0].startswith("-"):
         raise UserError(f"{_USAGE} The options of torchrun itself are keys here, such as launcher.procs_per_node.")
-    elif not (file := Path(command[0]).resolve()).is_file():
-        raise UserError(f"There is no script {command[0]} in {folder}. {_USAGE}")
-    else:
+    elif (file := Path(command[0]).resolve()).is_file():
         root, command = project.root_of(file), [str(file), *command[1:]]
+    elif command[0] in _LAUNCHERS:
+        raise UserError(f"keepstep starts the ranks itself, so leave out {command[0]} and its options. {_USAGE}")
+    elif command[0] in metadata.entry_points(group="console_scripts").names:
+        root = project.root_of(folder)
+    else:
+        raise UserError(f"There is no script {command[0]} in {folder}. {_USAGE}")
     config = _with_resolved(config, script=list(command), script_folder=str(folder), script_project=str(root))
     return _with_resolved(config, script_seed=random.SystemRandom().getrandbits(32))
 

@@ -8,6 +8,8 @@ from tests.scripts.project import make_project
 SCRIPTS = (
     "accelerated.py",
     "convnet.py",
+    "engine.py",
+    "lit.py",
     "mistakes.py",
     "one_pass.py",
     "ordinary.py",

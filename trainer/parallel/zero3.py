@@ -14,8 +14,8 @@ from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
 from keepstep import faults
-from keepstep.checkpoint.boxes import stretch
 from keepstep.checkpoint.shards import WEIGHTS, TensorShard
+from keepstep.integrations import zero
 from keepstep.trainer.config import Config
 from keepstep.trainer.data.batches import Batch
 from keepstep.trainer.external.wrapper import ExternalModel
@@ -71,7 +71,8 @@ class Zero3Engine:
             moments = {key: torch.zeros_like(flat) for key in MOMENTS}
             self._adam.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
             flat.detach().zero_()
-        self._shards = [shard for n, p in self._parameters.items() for shard in self._shards_of(n, p, self._slices(p))]
+        self._layout = zero.Layout(self._zero)
+        self._shards = [shard for n, p in self._parameters.items() for shard in self._shards_of(n, p)]
 
     def backward(self, batch: Batch) -> Tensor:
         faults.point("backward", engine=self, batch=batch)
@@ -110,30 +111,18 @@ class Zero3Engine:
 
     def frozen(self) -> list[TensorShard]:
         named: list[tuple[str, Any]] = [(n, p) for n, p in self.model.weights().items() if not p.requires_grad]
-        return [shard for n, p in named for shard in self._shards_of(n, p, {WEIGHTS: p.ds_tensor.data})]
+        return [shard for n, p in named for shard in zero.partition_of(p).shards(WEIGHTS + n)]
 
     def restored(self, updates: int) -> None:
         for flat in self._zero.fp32_partitioned_groups_flat:
             self._adam.state[flat]["step"].fill_(updates)
-        for parameter in self._parameters.values():
-            parameter.ds_tensor.data.copy_(self._slices(parameter)[WEIGHTS])
+        self._layout.update_working_weights()
 
-    def _slices(self, parameter: Any) -> dict[str, Tensor]:
-        """Live views of this rank's padded partition of a flattened parameter and its moments, by name prefix."""
-        group, start, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
-        flat = self._zero.fp32_partitioned_groups_flat[group]
-        flats = {WEIGHTS: flat, **{f"{key}/": self._adam.state[flat][key] for key in MOMENTS}}
-        return {prefix: tensor.detach()[start : start + count] for prefix, tensor in flats.items()}
-
-    def _shards_of(self, name: str, parameter: Any, slices: dict[str, Tensor]) -> list[TensorShard]:
-        shape, count, shards = tuple(parameter.ds_shape), parameter.ds_tensor.ds_numel, []
-        start = count * self._world.rank
-        boxes = stretch(shape, start, min(start + count, parameter.ds_numel))
-        sizes = [box.volume for box in boxes]
-        for prefix, flat in slices.items():
-            parts = flat[: sum(sizes)].split(sizes)
-            shards += [TensorShard(prefix + name, shape, b, t.view(b.size)) for b, t in zip(boxes, parts, strict=True)]
-        return shards
+    def _shards_of(self, name: str, parameter: Any) -> list[TensorShard]:
+        """Live views of this rank's part of a parameter and of its moments."""
+        place = self._layout.places[parameter]
+        flats = {WEIGHTS: place.flat, **{f"{key}/": self._adam.state[place.flat][key] for key in MOMENTS}}
+        return [shard for prefix, flat in flats.items() for shard in place.within(flat).shards(prefix + name)]
 
 
 def _settings(config: Config, ranks: int, block: int) -> dict[str, Any]:

@@ -37,12 +37,15 @@ class Batches:
         """`diverge` is told why the pass cannot go on as it would have. It may return, and the pass then goes on."""
         self._warn, self._diverge = warn, diverge
         self.world: World | None = None  # None outside a run, where nothing is saved or compared
+        self.ranks = 0  # known before `world` is, if a framework opens its loader early
         self.setup = 0  # a hash of the run's arguments and code
         self.epoch = 0
         self.taken = 0  # batches already yielded in this pass
         self.is_reading = False  # the script is inside a loop over `passes`
         # The hashes of the samples, if they are known, and of the contents of each batch since the last step.
         self.drawn: list[tuple[int | None, int]] = []
+        # Set if the loop holds a batch that it has fetched ahead: the state from before that batch.
+        self.held_back: dict[str, Any] | None = None
         self._reader: Reader | None = None
         self._pass: Iterator[tuple[Any, Any]] | None = None  # outlives a loop that the script leaves with `break`
         self._restored: dict[str, Any] | None = None  # the saved state, until a loader is read
@@ -58,6 +61,9 @@ class Batches:
         return self._reader.loader if self._reader else None
 
     def state_dict(self) -> dict[str, Any]:
+        return self.held_back or self.present_state()
+
+    def present_state(self) -> dict[str, Any]:
         if not self._reader:
             return self._restored or {"version": _VERSION, "epoch": self.epoch, "taken": self.taken}
         return {
@@ -75,7 +81,7 @@ class Batches:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self.taken = state["epoch"], state["taken"]
-        self._restored, self._reader, self._pass = state, None, None
+        self._restored, self._reader, self._pass, self.held_back = state, None, None, None
 
     def move_to(self, epoch: int, taken: int) -> None:
         """Goes on at this place, of which nothing else is known."""
@@ -102,14 +108,20 @@ class Batches:
         self.is_reading = True
         try:
             while self.epoch < epochs:
-                yield from self.rest_of_epoch(loader)
+                if self._pass is None or loader is not self.loader:
+                    self._set_epoch(loader)
+                    self.open(loader)
+                yield from self.rest_of_pass()
                 self.end_epoch()
         finally:
             self.is_reading = False
 
-    def rest_of_epoch(self, loader: Iterable[Any]) -> Iterator[Any]:
-        if self._pass is None or loader is not self.loader:
-            self._pass = self._begin(loader)
+    def open(self, loader: Iterable[Any]) -> None:
+        """Opens the loader at the present place, as `iter` would."""
+        self._pass = self._begin(loader)
+
+    def rest_of_pass(self) -> Iterator[Any]:
+        assert self._pass
         for batch, samples in self._pass:
             self.taken += 1
             if self.world:
@@ -121,13 +133,16 @@ class Batches:
 
     def end_epoch(self) -> None:
         self.epoch, self.taken, self._pass, self._handed_over = self.epoch + 1, 0, None, None
+        self.held_back = None
 
-    def _begin(self, loader: Any) -> Iterator[tuple[Any, Any]]:
+    def _set_epoch(self, loader: Any) -> None:
         for part in _parts_of(loader):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.epoch)
+
+    def _begin(self, loader: Any) -> Iterator[tuple[Any, Any]]:
         is_restored = self._restored is not None
-        saved = self.state_dict() if is_restored or self.taken else {}
+        saved = self.present_state() if is_restored or self.taken else {}
         if loader is not self.loader:
             self._reader = self._new_reader(loader)
         reader, self._restored = self._reader, None
@@ -137,7 +152,7 @@ class Batches:
             self._reader = reader
         if saved.get("type") != type(loader).__name__:  # this pass has another loader
             saved = {}
-        self._shape = _shape_of(reader, self.world.size if self.world else 1)
+        self._shape = _shape_of(reader, self.ranks or 1)
         place = Place(self.taken, saved.get("reader", {}), json.loads(saved.get("own", "{}")))
         if not self.taken:
             _restore_own_generators(reader, place)
@@ -147,7 +162,7 @@ class Batches:
         self._seen = None
         if isinstance(reader, IndexedReader):
             reader.deal = partial(self._deal, self._handed_over) if self._handed_over else iter
-            if self.world and self._shape.samples:
+            if self.ranks and self._shape.samples:
                 is_same_data = bool(self.taken or self._handed_over) and saved.get("shape", [0])[0] == self._shape[0]
                 self._seen = Seen(self._shape.samples, saved["seen"] if is_same_data else None)
         return reader.read(place)

@@ -46,7 +46,7 @@ class IndexedReader:
         self.deal: Callable[[Iterator[Any]], Iterator[Any]] = iter
         self._indices: dict[int, Any] = {}  # by the number of the draw, until its batch is yielded
         self._before: dict[int, States] = {}  # the generators' states before each draw that a restart would repeat
-        self._has_ended = False
+        self._is_sampler_done = False  # in this pass
 
     def read(self, place: Place) -> Iterator[tuple[Any, Any]]:
         saved = json.loads(place.saved.get("states", "{}"))
@@ -57,16 +57,20 @@ class IndexedReader:
         self.generators.set(saved.get("start", {}))
         self._start = self.generators.get()
         self._prepare_iterator(saved.get("workers", []), is_restored=bool(saved))
-        self._before, self._indices, self._has_ended = {}, {}, False
-        with self._tapped():  # up to the first batch, since Accelerate opens its inner loader only then
-            rest = itertools.islice(self.loader, place.taken - self._first, None)
+        self._before, self._indices, self._is_sampler_done = {}, {}, False
+        with self._tapped():
+            return self._batches(itertools.islice(self.loader, place.taken - self._first, None), place.taken)
+
+    def _batches(self, rest: Iterator[Any], taken: int) -> Iterator[tuple[Any, Any]]:
+        with self._tapped():  # Accelerate opens its inner loader only for the first batch
             first_batch = iter(list(itertools.islice(rest, 1)))
         self._set_loop_states()
-        for number, batch in enumerate(itertools.chain(first_batch, rest), place.taken):
+        for skipped in range(self._first, taken):
+            self._indices.pop(skipped, None)
+        for number, batch in enumerate(itertools.chain(first_batch, rest), taken):
             first = self._first_to_load(number)  # this batch may yet be given back
             self._before = {draw: states for draw, states in self._before.items() if not 0 < draw < first}
             yield batch, self._indices.pop(number)
-        self._has_ended, self._indices = True, {}
 
     def state(self, taken: int | None) -> dict[str, Any]:
         if taken is None:
@@ -90,9 +94,10 @@ class IndexedReader:
         was_opened = getattr(inner, "_initial_iter_for_state_dict", False)  # torchdata does that for a `state_dict`
         if hasattr(inner, "next_iter_state"):
             inner.next_iter_state, inner._initial_iter_for_state_dict = None, False
-        if not (self._has_workers_running and self._has_ended):
+        was_cut_short = self._has_workers_running and not (self._is_sampler_done and not self._indices)
+        if was_cut_short or not self._has_workers_running:
             self.end_workers()
-        if worker_states or (was_opened and not is_restored):
+        if worker_states or was_cut_short or (was_opened and not is_restored):
             # Opening a loader draws a seed for its workers. It had been opened before, so that draw must not count.
             self._replayed.setdefault(BEFORE_ITER, self._start)
         self._first_worker_states = worker_states
@@ -134,6 +139,7 @@ class IndexedReader:
                 yield indices
             if number + 1 >= self._first:
                 self._note_draw(number + 1)
+        self._is_sampler_done = True
 
     def _note_draw(self, number: int) -> None:
         if number in self._replayed:

@@ -22,7 +22,7 @@ class Reader(Protocol):
     generators: Generators
 
     def read(self, place: Place) -> Iterator[tuple[Any, Any]]:
-        """Yields the rest of a pass: each batch, and what identifies its samples, or None if that is not known."""
+        """The rest of a pass: each batch, and what identifies its samples, or None if that is not known."""
 
     def state(self, taken: int | None) -> dict[str, Any]:
         """What `read` needs in order to go on after `taken` batches of this pass. None: with the next pass."""

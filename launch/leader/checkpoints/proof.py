@@ -58,8 +58,9 @@ def note_start(context: Context, reason: str) -> None:
 
 def note_verdict(context: Context, report: messages.ResumeChecked, step: int, has_loaded: bool) -> Failure | None:
     """Records the workers' verdict. Returns a failure if the run is to stop."""
-    if report.verdict == "diverged" and not has_loaded:
-        _record(context, "unchecked", f"The run has begun anew, with other steps. {report.reason}")
+    if not has_loaded:  # nothing was restored, so nothing is proved or has diverged
+        verdict = "unchecked" if report.verdict == "diverged" else report.verdict
+        _record(context, verdict, f"There was no checkpoint yet, so the script has begun anew. {report.reason}")
         return None
     _record(context, report.verdict, report.reason)
     if report.has_proved:

@@ -25,7 +25,7 @@ ALONE = World(0, 1, torch.device("cpu"))
 
 def new_batches(state=None, world=ALONE, warn=print, diverge=pytest.fail):
     batches = Batches(warn, diverge)
-    batches.world = world
+    batches.world, batches.ranks = world, world.size
     if state:
         batches.load_state_dict(state["batches"])
         generators.set_state(state["generators"])
@@ -104,11 +104,11 @@ def test_a_snapshot_between_two_passes_keeps_the_loaders_own_state(name):
 
 def test_a_pass_that_a_framework_ends_after_its_last_batch_is_over():
     batches, loader = new_batches(), INDEXED["accelerate"]()
-    list(itertools.islice(trained(batches.rest_of_epoch(loader)), 6))
+    list(itertools.islice(trained(batches.passes(loader, 1)), 6))
     batches.end_epoch()
     state = snapshot(batches)
-    expected = list(trained(batches.rest_of_epoch(loader)))
-    assert list(trained(new_batches(state).rest_of_epoch(INDEXED["accelerate"]()))) == expected
+    expected = list(trained(batches.passes(loader, 2)))
+    assert list(trained(new_batches(state).passes(INDEXED["accelerate"](), 2))) == expected
 
 
 def test_a_loop_that_is_left_goes_on_and_the_script_can_still_read_its_loader():

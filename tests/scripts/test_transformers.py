@@ -1,8 +1,7 @@
 """Runs of scripts that use transformers' Trainer, TRL or Accelerate."""
 
 import json
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,32 +11,17 @@ from safetensors.torch import load_file
 import keepstep as library
 from tests import saboteurs
 from tests.harness import keepstep
+from tests.scripts.frameworks import ARGS, assert_same_outputs, torchrun, verdicts, with_kills
 from tests.scripts.project import KILL, SEALED, assert_same_result
 
 pytestmark = pytest.mark.scripts
 
-ARGS = "launcher.procs_per_node=2", "checkpoint.memory.every=1", "--"
-
-
-def with_kills(run, steps):
-    """Kills rank 1 once in each of these steps."""
-    run.plant(saboteurs.at_a_step("True", SEALED))
-    run.plant(saboteurs.at_a_step(f"rank == 1 and step in {steps} and once()", KILL, "step_computed"))
-    return run
-
-
-def assert_same_outputs(folder, other):
-    """What the script itself has written: its logs, its mean loss and its weights."""
-    ours, theirs = (json.loads(Path(each, "result.json").read_text()) for each in (folder, other))
-    assert ours == theirs
-    torch.testing.assert_close(*(torch.load(f"{each}/weights.pt") for each in (folder, other)), rtol=0, atol=0)
-
 
 def test_trainer_ends_as_under_torchrun_after_kills_in_mid_epoch_and_on_its_edge(script_run):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run([*torchrun, "--nproc-per-node=2", "tiny_llm.py", "trainer", "stock"], check=True)
+    torchrun("tiny_llm.py", "trainer", "stock")
     run = with_kills(script_run(*ARGS, "tiny_llm.py", "trainer", "killed"), (4, 5, 11, 13)).complete()
     assert_same_outputs("killed", "stock")
+    assert "Attached the Trainer of transformers: model, optimizer, scheduler." in run.output
     # The first resume goes back two steps. The last kill is in `finish`, after early stopping has ended the training.
     assert run.resumes() == [(step, "memory") for step in (1, 4, 10, 12)] and not run.events("warning")
     assert [step for step, row in run.curve().items() if "val_loss" in row] == [4, 8, 12]
@@ -45,6 +29,56 @@ def test_trainer_ends_as_under_torchrun_after_kills_in_mid_epoch_and_on_its_edge
     logged = json.loads(Path("stock/result.json").read_text())["logs"][1]
     assert sum(run.curve()[step]["loss"] for step in (1, 2, 3)) / 3 == pytest.approx(logged["loss"])
     keepstep("report", run.path, "-o", "report.html")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        "trainer --zero1",
+        "trainer --zero2 --lora",
+        "trainer --zero3",
+        "trainer --zero3 --lora",
+        "trainer --workers --by-length --line",
+        "sft",
+        "grpo",
+    ],
+)
+def test_other_trainers_end_as_under_torchrun_after_kills(script_run, command):
+    kind, *flags = command.split()
+    torchrun("tiny_llm.py", kind, "stock", *flags)
+    run = with_kills(script_run(*ARGS, "tiny_llm.py", kind, "killed", *flags), (4, 5, 9, 11)).complete()
+    assert_same_outputs("killed", "stock")
+    assert verdicts(run) == {"exact"} and not run.events("warning")
+
+
+@pytest.mark.slow
+def test_steps_count_on_from_a_checkpoint_of_the_trainers_own(script_run):
+    command = "--saves", "--max-steps"
+    torchrun("tiny_llm.py", "trainer", "stock", *command)
+    shutil.copytree("stock/checkpoint-6", "killed/checkpoint-6")
+    shutil.copytree("stock/checkpoint-6", "resumed/checkpoint-6")
+    torchrun("tiny_llm.py", "trainer", "resumed", *command)
+    run = with_kills(script_run(*ARGS, "tiny_llm.py", "trainer", "killed", *command), (11,)).complete()
+    assert_same_outputs("killed", "resumed")
+    assert min(run.curve()) == 7 and [row["epoch"] for row in run.curve().values()][:2] == [1.75, 2]
+    assert verdicts(run) == {"exact"} and run.status()["step"] == max(run.curve())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "flags", "warning", "has_steps"),
+    [
+        (["script.attach=never"], [], "", False),
+        (["script.attach=never"], ["--line"], "", True),
+        ([], ["--find-batch"], "auto_find_batch_size may begin the training anew", False),
+        ([], ["--twice"], "a run follows only its first training", True),
+    ],
+)
+def test_what_is_not_attached_runs_unchanged_and_says_why(script_run, keys, flags, warning, has_steps):
+    run = script_run(*keys, "--", "tiny_llm.py", "trainer", "out", *flags).complete()
+    assert Path("out/result.json").exists() and bool(run.rows()) == bool(run.events("attached")) == has_steps
+    assert [warning in event["text"] for event in run.events("warning")] == [True] * bool(warning)
 
 
 @pytest.mark.slow

@@ -1,0 +1,31 @@
+"""Makes `accelerate launch`, and tools that call it, such as `trl sft`, run their script in the worker itself.
+
+keepstep has started the ranks already. All else in Accelerate's config reaches a script as variables, which are set.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from keepstep.errors import UserError
+from keepstep.worker.script import Script, run_as_main
+
+# The variables that place a rank, which stay as keepstep has set them
+_PLACEMENT = ("MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+
+
+def run_in_worker(script: Script, launch: Any) -> None:
+    """`launch` is the module `accelerate.commands.launch`."""
+    launch.simple_launcher = partial(_run, script, lambda args: launch.prepare_simple_launcher_cmd_env(args)[1])
+    launch.multi_gpu_launcher = partial(_run, script, launch.prepare_multi_gpu_env)
+    launch.deepspeed_launcher = partial(_run, script, lambda args: launch.prepare_deepspeed_cmd_env(args)[1])
+
+
+def _run(script: Script, variables_for: Callable[[Any], Mapping[str, str]], args: Any) -> None:
+    if args.no_python:
+        raise UserError("keepstep runs a script in its own Python, so `accelerate launch --no_python` cannot work.")
+    args.num_machines, args.main_process_port = 1, 0  # else it asks for addresses, and tries a port
+    os.environ.update({name: value for name, value in variables_for(args).items() if name not in _PLACEMENT})
+    program = ["-m", args.training_script] if args.module else [os.path.realpath(args.training_script)]
+    run_as_main(script, [*program, *args.training_script_args])
