@@ -6,7 +6,7 @@ GPU_PYTHON ?= PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/py
 CUDA_TORCH ?= 2.13.0
 CUDA_SITE ?= .venv/cuda-$(CUDA_TORCH)
 
-.PHONY: run setup lint test test-all test-compat test-models test-scripts test-browser test-examples test-site test-slurm test-cloud test-null-gpu test-gpu soak bench bench-gpu
+.PHONY: run setup downloads lint test test-all test-compat test-models test-scripts test-browser test-examples test-site test-slurm test-cloud test-null-gpu test-gpu soak bench bench-gpu
 
 run: setup # make run ARGS='parallel=fsdp launcher.procs_per_node=2'
 	@$(BIN)/keepstep run $(ARGS)
@@ -17,6 +17,8 @@ setup: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+downloads: $(CUDA_SITE) .venv/servers .venv/transformers-4 # what the tests need beyond .venv
 
 lint: setup
 	$(BIN)/ruff check .
@@ -51,7 +53,7 @@ test-browser: setup # needs Chromium
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet --no-compile transformers==4.57.6 jinja2
 
-test-examples: setup .venv/lm-eval .venv/transformers-4 # downloads a model of 270 MB
+test-examples: setup .venv/transformers-4 $(if $(findstring --slow,$(ARGS)),.venv/lm-eval) # downloads a model of 270 MB
 	$(BIN)/pytest -m examples --numprocesses 2 $(ARGS)
 
 test-site: setup # needs root

@@ -102,6 +102,7 @@ def test_transformers_trains_and_exports_a_mixture(example):
     assert torch.equal(exported["lm_head.weight"], trained["lm_head.weight"])
 
 
+@pytest.mark.slow
 def test_model_trains_and_exports_the_users_module(example):
     assert "model.safetensors" in example("model")
     learned("gru", steps=20, loss_below=5)
@@ -109,6 +110,7 @@ def test_model_trains_and_exports_the_users_module(example):
     assert_is_mean("exported/model.safetensors", "runs/gru")
 
 
+@pytest.mark.slow
 def test_loss_trains_with_the_users_function(example):
     assert "step 20" in example("loss")
     rows = learned("focal", steps=20, loss_below=4)
@@ -178,6 +180,7 @@ def test_site_plans_and_prints_a_script_with_the_sites_settings(example):
         assert f"#SBATCH --{option}\n" in printed
 
 
+@pytest.mark.slow
 def test_the_scores_of_lm_evaluation_harness_reach_the_report(tmp_path, monkeypatch):
     (packages,) = Path(sys.prefix).glob("lm-eval/lib/*/site-packages")  # from `make .venv/lm-eval`
     monkeypatch.setenv("PYTHONPATH", str(packages))

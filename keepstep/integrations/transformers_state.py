@@ -18,7 +18,7 @@ _FIELDS = (
 _ATTRIBUTES = (
     *("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos"),
     *("_metrics", "_total_train_tokens"),  # TRL's
-    *("_step", "_buffered_inputs", "_logs", "entropy_coef", "_last_world_entropy"),  # of TRL's trainers that generate
+    *("_step", "_buffered_inputs", "entropy_coef", "_last_world_entropy"),  # of TRL's trainers that generate
 )
 
 

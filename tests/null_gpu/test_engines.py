@@ -76,6 +76,7 @@ def test_heads_too_narrow_for_flex_attention_are_fused_too():
     assert steps(configure(f"{EAGER} model.n_heads=32", 1), packed=True).fuses_attention
 
 
+@pytest.mark.slow
 def test_the_mask_of_32k_packed_tokens_takes_next_to_no_memory():
     config = configure(f"{EAGER} data.seq_len=32768 train.global_batch=1", 1)
     packed, plain = steps(config, packed=True), steps(config)
@@ -83,6 +84,7 @@ def test_the_mask_of_32k_packed_tokens_takes_next_to_no_memory():
     assert (packed.host_syncs, packed.late_graphs) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "ranks", "model"),
     [

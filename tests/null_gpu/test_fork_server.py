@@ -51,6 +51,7 @@ def test_questions_about_the_gpu_get_torchs_own_answers_without_the_driver():
     subprocess.run([sys.executable, "-c", ASKS], check=True)
 
 
+@pytest.mark.slow
 def test_after_an_import_that_starts_the_driver_the_workers_are_new_processes(gpu_run):
     run = gpu_run("launcher.procs_per_node=1", "checkpoint.memory.every=1")
     run.plant(saboteurs.at_start("_forkserver", "import ctypes\nctypes.CDLL('libcuda.so.1').cuInit(0)"))

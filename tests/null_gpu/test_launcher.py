@@ -154,6 +154,7 @@ def test_a_frozen_rank_is_named_and_the_others_write_their_flight_records(gpu_ru
     assert json.loads((run.folder.logs / "nccl-attempt-1-rank-00000.json").read_text())["entries"]
 
 
+@pytest.mark.slow
 def test_steps_are_replayed_only_with_deterministic_kernels(gpu_run):
     run = gpu_run(
         "launcher.procs_per_node=2", "train.steps=4", "train.deterministic=false", "recovery.replay_share=0.5"
@@ -214,6 +215,7 @@ def test_by_default_a_run_is_tuned_and_its_restart_compiles_while_it_pins(gpu_ru
 SLOW = pytest.mark.slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -165,6 +165,7 @@ def test_kills_change_no_bit_and_lose_neither_a_call_of_the_hook_nor_the_best_st
     assert re.search(rf" {best} .*best \(val_loss/alien", keepstep("checkpoints", run.path))
 
 
+@pytest.mark.slow
 def test_going_back_with_another_mix_and_batch_keeps_the_budget_and_repeats_nothing(campaign, copy, corpus, trained):
     paths = f"data.path=[{corpus}/math.txt,{corpus}/web.txt]"
     changes = paths, "data.weights=[1,1]", "data.stages=[]", "train.global_batch=16", "eval.sets.math=null"
@@ -204,6 +205,7 @@ def test_a_change_shows_its_consequences(copy, call):
     assert (branch.steps, branch.optim.warmup_steps) == (62, 6)  # one source's epoch, and a warm-up of its own
 
 
+@pytest.mark.slow
 def test_a_branch_takes_what_was_in_force_and_goes_on_in_the_data(campaign, copy, new_run, call, trained):
     decay = "train.steps=4", "optim.warmup_steps=0", "optim.decay_fraction=1"
     same_sums = "train.device=cpu", "train.micro_batch=4"  # the parent's, which follows from its ramp
@@ -269,6 +271,7 @@ def test_the_best_step_is_sought_anew_on_another_set(campaign):
     assert BestStep(replace(config, resolved=other), session).plain() == {}
 
 
+@pytest.mark.slow
 def test_a_hook_that_fails_or_hangs_is_reported_and_dies_with_its_leader(new_run):
     run = new_run("train.steps=2", "checkpoint.shared.every=1", "checkpoint.shared.keep=1")
     (hook := run.home / "hook.sh").write_text(
@@ -300,6 +303,7 @@ def test_an_average_is_the_mean_in_fp32_and_a_step_is_given_once(campaign, call)
     assert "has no best checkpoint" in call("export", campaign.path, "out", "--best", code=2)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_scored_later_and_the_report_has_it_all(campaign, copy, corpus, call, tmp_path):
     scored = json.loads(
         keepstep("eval", copy.path, "--step", 20, f"eval.sets.new={corpus}/math.txt", "--json").splitlines()[-1]
@@ -327,6 +331,7 @@ def test_a_checkpoint_is_scored_later_and_the_report_has_it_all(campaign, copy, 
     assert "optim.lr" in header and " 0.01 " in first and f"{campaign.rows()[-1]['val_loss']:.4f}" in first
 
 
+@pytest.mark.slow
 def test_the_event_of_a_skipped_batch_gives_the_command_that_shows_it(campaign, corpus, new_run, call, trained):
     run = new_run("train.tokens=512", base=planned(corpus))
     run.plant(saboteurs.bad_values("batch.samples.start == 8", saboteurs.NAN_LOSS))

@@ -79,6 +79,7 @@ def test_a_pipeline_tells_bad_data_from_a_stage_that_lies_and_names_one_that_han
     assert [event["step"] for event in run.events("batch_skipped")] == [2]
 
 
+@pytest.mark.slow
 def test_an_emulated_run_says_so_and_finishes_at_its_target(new_run):
     run = new_run("precision=fp8", "eval.every=2", "eval.target_loss=5.3").complete()
     (met,), losses = run.events("target_reached"), [row["val_loss"] for row in run.rows() if "val_loss" in row]

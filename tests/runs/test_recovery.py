@@ -37,6 +37,7 @@ def test_workers_killed_at_any_moment_change_no_bit(new_run, undisturbed, parall
     assert "was killed by SIGKILL" in run.events("restart")[0]["cause"]
 
 
+@pytest.mark.slow
 def test_the_fork_server_and_the_copier_may_die_too(new_run, undisturbed):
     run = new_run(THREE, "checkpoint.memory.every=1", "checkpoint.shared.every=5").start(until=7)
     for role, step in (("_copier", 14), ("_forkserver", 21)):

@@ -89,6 +89,7 @@ def test_a_signed_url_and_the_launchers_secrets_are_only_in_the_owners_config(tm
     assert "Finished at step 3" in keepstep(*again, f"data.path='{signed_url}'", *IN_THE_LAUNCHER)
 
 
+@pytest.mark.slow
 def test_a_scripts_flag_and_key_stay_out_of_the_bucket_and_are_asked_for_again(tmp_path):
     project, run, url = tmp_path / "project", tmp_path / "out/run", f"file://{tmp_path}/out/bucket"
     project.mkdir()

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -49,6 +50,7 @@ class Regression(pl.LightningModule):
         self.log("val_loss", self.loss(batch) + torch.rand(()) / 100, sync_dist=True)
 
     def on_train_epoch_end(self):
+        time.sleep(8 if "--pause" in flags and self.current_epoch == 1 else 0)
         self.history.append([self.losses, self.trainer.callback_metrics["train_loss_epoch"].item()])
 
     def configure_optimizers(self):
@@ -85,6 +87,21 @@ class Average(pl.Callback):
         self.bias.data.lerp_(batch.mean() + number, 0.1)
 
 
+class ByHand(pl.Callback):
+    """It attaches as a script's own loop would."""
+
+    def on_train_start(self, trainer, module):
+        import keepstep
+
+        self.session = keepstep.attach(model=module, optimizer=trainer.optimizers[0], loop=trainer.fit_loop)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, number):
+        self.session.end_step(loss=outputs["loss"], batch=number)
+
+    def on_train_end(self, trainer, module):
+        self.session.finish()
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(samples(32) + int(os.environ.get("RANK", 0)))
@@ -102,6 +119,8 @@ best, average = pl.callbacks.ModelCheckpoint(monitor="val_loss"), Average()
 callbacks = [best, average]
 if "--early" in flags:  # it stops in the middle of the third epoch
     callbacks.append(pl.callbacks.EarlyStopping("val_loss", min_delta=10, patience=4))
+if "--by-hand" in flags:
+    callbacks.append(ByHand())
 if "--manual" in flags:
     settings["accumulate_grad_batches"] = 1
 if "--fsdp" in flags:

@@ -47,7 +47,11 @@ def test_a_ddp_script_ends_with_the_same_bits_after_kills_a_nan_and_a_stop(scrip
     keepstep("report", run.path, undisturbed.path, "-o", tmp_path / "report.html")
 
 
-@pytest.mark.parametrize(("ranks", "flags", "fewer"), [(3, [], 2), (4, ["--hsdp"], 2)], ids=["fsdp", "hsdp"])
+@pytest.mark.parametrize(
+    ("ranks", "flags", "fewer"),
+    [(3, [], 2), pytest.param(4, ["--hsdp"], 2, marks=pytest.mark.slow)],
+    ids=["fsdp", "hsdp"],
+)
 def test_a_sharded_script_survives_a_kill_and_loads_on_fewer_ranks(script_run, ranks, flags, fewer):
     every = "checkpoint.memory.every=1", "checkpoint.shared.every=never", "checkpoint.shared.keep_every=6"
     args = f"launcher.procs_per_node={ranks}", *every, "--", "sharded.py", *flags
@@ -80,11 +84,13 @@ def test_the_last_checkpoint_has_the_state_at_finish_and_a_death_after_that_trai
     ("mistake", "said"),
     [
         ("unstorable", "optimizer.state_dict()['param_groups'][0]['note'] is a pathlib"),
-        ("twice", "attach was called twice"),
+        pytest.param("twice", "attach was called twice", marks=pytest.mark.slow),
         ("unequal", "After step 3, 1 of 2 ranks called finish"),
-        ("unfinished", "ended after step 3 without calling session.finish()"),
+        pytest.param("unfinished", "ended after step 3 without calling session.finish()", marks=pytest.mark.slow),
         ("nan", "Step 3 was not finite again on its replay, so no node is blamed"),
-        ("reshaped", "model/weight has the shape (3, 2), but in the checkpoint it has (2, 2)"),
+        pytest.param(
+            "reshaped", "model/weight has the shape (3, 2), but in the checkpoint it has (2, 2)", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_mistake_fails_the_run_with_its_cause_and_blames_no_node(script_run, mistake, said):
@@ -94,11 +100,13 @@ def test_a_mistake_fails_the_run_with_its_cause_and_blames_no_node(script_run, m
     assert said in about["cause"] and about["excluded_nodes"] == []
 
 
+@pytest.mark.slow
 def test_a_loop_that_ignores_the_sessions_step_is_warned_of_before_any_restart(script_run):
     (warning,) = script_run("--", "mistakes.py", "from the start").complete().events("warning")
     assert "range(session.step, N)" in warning["text"]
 
 
+@pytest.mark.slow
 def test_spikes_are_replayed_only_if_asked_and_one_that_recurs_is_trained_on(script_run):
     command = "checkpoint.memory.every=1", "--", "regression.py", "16", "spikes"
     assert script_run(*command).complete().restarts() == []

@@ -26,7 +26,8 @@ def test_it_ends_as_under_torchrun_after_kills_and_exports_the_whole_model(scrip
     torch.testing.assert_close(load_file("out/model.safetensors"), weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("stage", "then"), [("2", "3"), pytest.param("3", "3", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "then"), [("2", "3"), ("3", "3")])
 def test_it_goes_on_on_another_number_of_ranks_and_in_another_stage(script_run, stage, then):
     run = script_run("launcher.procs_per_node=3", "--", "engine.py", stage, "out.pt")
     run.plant(saboteurs.at_a_step("rank == 0 and step == 6 and once()", "os.kill(os.getpid(), 15)"))

@@ -11,7 +11,7 @@ from tests.scripts.frameworks import ARGS, assert_same_outputs, torchrun, verdic
 
 pytestmark = pytest.mark.scripts
 
-SLOW = "--manual --old-name", "--fsdp", "--stream", "--workers", "--reload"
+SLOW = "--manual --old-name", "--fsdp", "--stream", "--workers", "--reload", "--by-hand"
 
 
 @pytest.mark.parametrize("flags", ["--early", *(pytest.param(flags, marks=pytest.mark.slow) for flags in SLOW)])
@@ -23,6 +23,12 @@ def test_it_ends_as_under_torchrun_after_kills_in_mid_epoch_after_validation_and
     if flags == "--early":
         assert [step for step, _ in run.resumes()] == [1, 4, 5, 6, 8, 9, 10]  # the last kill is in `finish`
         assert [step for step, row in run.curve().items() if "val_loss" in row] == [2, 4, 6, 8, 10]
+
+
+@pytest.mark.slow
+def test_a_slow_callback_is_no_hang(script_run):
+    run = script_run("recovery.hang_timeout=5s", "--", "lit.py", "out", "--pause").complete()
+    assert not run.restarts() and max(row["seconds"] for row in run.rows()) > 8
 
 
 @pytest.mark.slow

@@ -40,7 +40,9 @@ def run_of(script_run, bad_step):
     return run
 
 
-@pytest.mark.parametrize("bad_step", [6, 8, -6])
+@pytest.mark.parametrize(
+    "bad_step", [6, pytest.param(8, marks=pytest.mark.slow), pytest.param(-6, marks=pytest.mark.slow)]
+)
 def test_weights_that_are_not_finite_are_never_committed(script_run, bad_step):
     run = run_of(script_run, bad_step).complete(code=1)
     assert "is not finite, so this step is not saved" in run.status()["cause"]
@@ -48,6 +50,7 @@ def test_weights_that_are_not_finite_are_never_committed(script_run, bad_step):
     assert keepstep.load_checkpoint(run.path)["model"]["weight"].isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_finished_script_whose_last_checkpoint_is_damaged_trains_those_steps_again(script_run):
     run = run_of(script_run, 0).complete()
     weights = keepstep.load_checkpoint(run.path)["model"]

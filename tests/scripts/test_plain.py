@@ -71,6 +71,7 @@ def test_a_module_that_fails_twice_ends_the_run_with_its_own_traceback(script_ru
     assert "SystemExit: 3" in log and log.count("cleaned up") == 2
 
 
+@pytest.mark.slow
 def test_silence_is_a_hang_and_running_time_renews_the_restarts(script_run, tmp_path):
     (tmp_path / "project/quiet.py").write_text(
         "import os, signal, time\n"

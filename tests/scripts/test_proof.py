@@ -64,9 +64,9 @@ def test_a_diverged_run_keeps_all_it_had_stops_again_and_goes_on_once_the_cause_
 @pytest.mark.parametrize(
     ("habit", "said"),
     [
-        ("own iterator", "The script's DataLoader starts again at its first batch"),
+        pytest.param("own iterator", "The script's DataLoader starts again at its first batch", marks=pytest.mark.slow),
         ("own schedule", "another learning rate than before the restart. The script's updates began anew"),
-        ("own limit", "would train too long. The script's updates began anew"),
+        pytest.param("own limit", "would train too long. The script's updates began anew", marks=pytest.mark.slow),
         ("from the start", "would train too long. The script's updates began anew"),
     ],
 )
@@ -133,6 +133,7 @@ session.finish()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("augmentation", "batch", "restarts"),
     [(0.3, 4, 5), *(pytest.param(*case, 50, marks=pytest.mark.slow) for case in ((0.3, 1), (0.3, 96), (0, 8)))],

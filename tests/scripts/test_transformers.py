@@ -35,6 +35,8 @@ def test_trainer_ends_as_under_torchrun_after_kills_in_mid_epoch_and_on_its_edge
 @pytest.mark.parametrize(
     "command",
     [
+        "trainer --fsdp",
+        "trainer --fsdp --lora",
         "trainer --zero1",
         "trainer --zero2 --lora",
         "trainer --zero3",
@@ -61,7 +63,7 @@ def test_steps_count_on_from_a_checkpoint_of_the_trainers_own(script_run):
     torchrun("tiny_llm.py", "trainer", "resumed", *command)
     run = with_kills(script_run(*ARGS, "tiny_llm.py", "trainer", "killed", *command), (11,)).complete()
     assert_same_outputs("killed", "resumed")
-    assert min(run.curve()) == 7 and [row["epoch"] for row in run.curve().values()][:2] == [1.75, 2]
+    assert min(run.curve()) == 7 and [row["epoch"] for row in run.rows()][:2] == [1.75, 2]
     assert verdicts(run) == {"exact"} and run.status()["step"] == max(run.curve())
 
 
@@ -92,6 +94,7 @@ def test_dpo_with_lora_ends_with_the_same_bits_and_saves_only_its_adapter(script
     assert len(saved) == 4 and all(".lora_" in name for name in saved)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_not_restored_onto_another_base_model(script_run):
     run = script_run("checkpoint.memory.every=1", "--", "tiny_llm.py", "dpo", "out", "--unseeded")
     run.plant(saboteurs.at_a_step("True", SEALED))

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import accelerate
 import datasets
 import tokenizers
 import torch
@@ -36,6 +37,13 @@ class Decay(transformers.TrainerCallback):
 
     def load_state_dict(self, state):
         self.epochs = state["epochs"]
+
+
+def shard_on_a_cpu():
+    """On a CPU, Accelerate falls back to DDP. This makes it take its paths for GPUs, over gloo."""
+    accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_GPU)
+    accelerate.PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
+    arguments.update(use_cpu=False, dataloader_pin_memory=False)
 
 
 def texts(count, length):
@@ -76,13 +84,17 @@ if "--saves" in flags:
     arguments |= {"save_strategy": "steps", "save_steps": 3}
 if "--find-batch" in flags:
     arguments["auto_find_batch_size"] = True
+if "--fsdp" in flags:
+    shard_on_a_cpu()
+    arguments |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
 if stage := next((flag[-1] for flag in flags if flag.startswith("--zero")), None):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first
+    shard_on_a_cpu()
     zero = {"stage": int(stage), "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     batch = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
-    arguments |= {"use_cpu": False, "deepspeed": {"zero_optimization": zero, **batch}}
+    arguments |= {"deepspeed": {"zero_optimization": zero, **batch}}
 
 if kind == "sft":
     data = datasets.Dataset.from_dict({"text": texts(28, 8)})
@@ -121,6 +133,9 @@ if "--twice" in flags:
     trainer.train()
 assert trainer.is_deepspeed_enabled == bool(stage)
 weights = trainer.model.state_dict() | (average.running_model.state_dict(prefix="average.") if kind == "sft" else {})
+if "--fsdp" in flags:
+    assert model.lm_head.weight.to_local().shape == (32 // trainer.args.world_size, 16)
+    weights = {name: weight.full_tensor() for name, weight in weights.items()}
 if stage == "3":
     weights = {
         name: deepspeed.utils.safe_get_full_fp32_param(w) for name, w in model.named_parameters() if w.requires_grad

@@ -1,5 +1,6 @@
 import threading
 
+import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
@@ -37,6 +38,7 @@ def on_two_nodes(_, path):
         return hits(run)
 
 
+@pytest.mark.slow
 def test_a_new_node_does_not_compile_again_and_a_damaged_file_is_replaced(tmp_path):
     """In a new process, since torch's keys hold global settings that earlier tests may have changed."""
     assert on_ranks(1, on_two_nodes, tmp_path) == [1]

@@ -76,7 +76,7 @@ def _expected(config):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        (2, "parallel=ddp train.compile=true"),
+        pytest.param(2, "parallel=ddp train.compile=true", marks=pytest.mark.slow),
         (2, "parallel=zero3"),
         (4, "parallel=fsdp parallel.tp=2"),
         (2, "parallel.pp=2 train.micro_batch=2"),

@@ -72,7 +72,7 @@ def test_a_schedule_that_is_built_anew_goes_on_as_if_it_had_been_there_from_the_
     list(rates(old, 4))
     for name, obj in new.items():
         obj.load_state_dict(old[name].state_dict())
-    assert bool(now.apply(then.text, set())) == (settings != (1.0, 6))
+    assert bool(now.apply(then.text, {})) == (settings != (1.0, 6))
     assert list(rates(new, 2)) == list(rates(build(*settings), 6))[4:]
 
 
@@ -80,7 +80,20 @@ def test_a_new_rate_scales_one_that_the_script_has_moved():
     old, new = (torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr) for lr in (1.0, 0.5))
     then, now = BuiltSettings({"optimizer": old}), BuiltSettings({"optimizer": new})
     new.param_groups[0]["lr"] = 0.25
-    assert now.apply(then.text, set()) == {"optimizer": ["lr"]} and new.param_groups[0]["lr"] == 0.125
+    assert now.apply(then.text, {}) == {"optimizer": ["lr"]} and new.param_groups[0]["lr"] == 0.125
+
+
+def test_new_settings_apply_to_groups_that_have_moved():
+    model = nn.Linear(2, 2)
+    old = torch.optim.SGD([{"params": [model.weight], "lr": 1}, {"params": [model.bias], "lr": 2}])
+    new = torch.optim.SGD([{"params": [model.bias], "lr": 2}, {"params": [model.weight], "lr": 3}])
+    then, now = BuiltSettings({"optimizer": old}), BuiltSettings({"optimizer": new})
+    names = [optimizers.parameter_names({"model": model, "optimizer": each}) for each in (old, new)]
+    moved = optimizers.positions(*names)["optimizer"]
+    optimizers.load(new, old.state_dict(), moved)
+    saved_groups = {"optimizer": optimizers.saved_groups(new, old.state_dict(), moved)}
+    assert now.apply(then.text, saved_groups) == {"optimizer": ["lr"]}
+    assert [group["lr"] for group in new.param_groups] == [2, 3]
 
 
 def test_only_what_trains_and_is_not_saved_is_adopted_or_refused():
@@ -88,8 +101,8 @@ def test_only_what_trains_and_is_not_saved_is_adopted_or_refused():
     model, teacher, backbone = nn.Linear(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2)
     parts = SimpleNamespace(optimizers=[torch.optim.Adam(model.parameters())])
     schedule = StepLR(parts.optimizers[0], 1)
-    forgotten = Forgotten({"model": model, "schedule": schedule})
-    forgotten.watch(0, {})
+    forgotten = Forgotten({"model": model, "schedule": schedule}, {})
+    forgotten.watch({}, is_first_start=True)
     assert list(forgotten.adopted) == ["schedule.optimizer"]
 
     probe = torch.optim.Adam(nn.Linear(2, 2).parameters())  # as in an evaluation

@@ -181,6 +181,7 @@ def test_completion_knows_the_subcommand(call, monkeypatch):
     assert call("-sc", "query=bash").split() == ["model=llama2-70b", "model=llama2-7b"]
 
 
+@pytest.mark.slow
 def test_a_branch_needs_its_parents_tokenizer(call, undisturbed):
     shutil.copytree(undisturbed().folder.tokenizer, "other")
     Path("other/tokenizer.json").write_text(Path("other/tokenizer.json").read_text().replace("<0x00>", "nul"))

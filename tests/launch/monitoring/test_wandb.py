@@ -82,6 +82,7 @@ def test_a_copy_that_was_never_resumed_uploads_its_whole_history_as_a_run_of_its
     assert_holds_the_whole_history(server, copy, original.folder)
 
 
+@pytest.mark.slow
 def test_with_no_key_the_run_warns_and_finishes(server, new_run, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY")
     run = new_run("wandb.mode=online").start(until=1)

@@ -78,6 +78,7 @@ def test_ten_steps_on_two_layouts_with_a_kill_are_those_of_transformers(new_run,
         assert row["experts/balance_loss"] == pytest.approx(2, rel=0.2)
 
 
+@pytest.mark.slow
 def test_qlora_with_dropout_repeats_its_steps_and_exports_for_peft(new_run, tmp_path):
     base = fine_tuning(tmp_path, "qwen3_moe", attention_dropout=0.2)
     overrides = "adapter=qlora", "adapter.dropout=0.1", "adapter.modules_to_save=[lm_head]", "train.recompute=full"

@@ -44,6 +44,7 @@ def test_every_table_grows_for_an_added_token(tmp_path):
     assert config.model.vocab > 323 and engine.model(last, last).isfinite()
 
 
+@pytest.mark.slow
 def test_an_adapter_that_peft_would_refuse_is_exported_only_merged(tmp_path, new_run):
     run = new_run("adapter=lora", "train.steps=1", base=fine_tuning(tmp_path, "mamba")).complete()
     assert "Only `keepstep export --merge` will work" in run.output

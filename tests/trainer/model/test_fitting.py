@@ -106,7 +106,7 @@ def test_trained_rows_and_tables_load_in_peft_and_merge(tmp_path, monkeypatch, c
 @pytest.mark.parametrize(
     ("tied", "method", "ranks", "layout"),
     [
-        (True, f"adapter=lora {ADDED} adapter.tokens=[3]", 2, "parallel.pp=2"),
+        pytest.param(True, f"adapter=lora {ADDED} adapter.tokens=[3]", 2, "parallel.pp=2", marks=pytest.mark.slow),
         (True, "adapter=lora adapter.tokens=[3]", 2, "parallel=zero3"),
         (False, f"adapter=qlora {ADDED} adapter.modules_to_save=[embed_tokens]", 3, "parallel=fsdp"),
     ],

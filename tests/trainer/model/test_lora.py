@@ -63,7 +63,9 @@ def test_our_losses_are_pefts_from_the_same_adapter_and_batches(tmp_path):
         ("llama", "adapter=lora adapter.dropout=0.2", 2, "train.micro_batch=1 train.recompute=full"),
         ("gpt2", "adapter=lora adapter.dropout=0.2", 3, "parallel=zero3"),
         ("qwen2", "adapter=qlora adapter.targets=[q_proj,down_proj]", 3, "parallel=fsdp"),
-        ("gpt2", "adapter=qlora adapter.dropout=0.2", 2, "parallel.pp=2 train.compile=true"),
+        pytest.param(
+            "gpt2", "adapter=qlora adapter.dropout=0.2", 2, "parallel.pp=2 train.compile=true", marks=pytest.mark.slow
+        ),
         ("qwen3", "adapter=none", 4, "parallel=fsdp parallel.tp=2"),
     ],
 )
@@ -95,7 +97,10 @@ def test_nf4_has_the_published_levels_and_takes_four_and_a_half_bits():
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("gpt2", "adapter=lora parallel=zero3"), ("llama", "adapter=qlora parallel=fsdp precision=bf16")],
+    [
+        pytest.param("gpt2", "adapter=lora parallel=zero3", marks=pytest.mark.slow),
+        ("llama", "adapter=qlora parallel=fsdp precision=bf16"),
+    ],
 )
 def test_an_adapter_survives_a_kill_bit_for_bit_and_exports_with_our_logits(new_run, tmp_path, family, layout):
     base = *fine_tuning(tmp_path, family), "train.steps=6", "optim.lr=0.01", "adapter.dropout=0.1", "eval.every=0"

@@ -48,13 +48,14 @@ def test_a_layout_takes_the_steps_of_one_rank(model, ranks, layout):
     assert reference[0][:, 1].max() > 0.8  # so it was clipped, where that is on
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["parallel.tp=2 train.recompute=full", "parallel=zero3 train.recompute=selective"])
 def test_compiled_blocks_take_the_same_steps(layout):
     ours = train(f"{layout} train.compile=true model.n_layers=2", 2, steps=3, prepare=trace_only)
     torch.testing.assert_close(ours, alone("model.n_layers=2", steps=3), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("layout", ["parallel=ddp", "parallel=fsdp"])
+@pytest.mark.parametrize("layout", ["parallel=ddp", pytest.param("parallel=fsdp", marks=pytest.mark.slow)])
 def test_compiled_bf16_tracks_fp32(layout):
     ours = train(f"{layout} precision=bf16 train.compile=true model.n_layers=2", 2, steps=3, prepare=trace_only)
     torch.testing.assert_close(ours[0], alone("model.n_layers=2", steps=3)[0], rtol=0.02, atol=0)

@@ -30,7 +30,7 @@ def test_low_precision_tracks_fp32_over_200_steps(precision, bound):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        (2, "parallel=zero3 train.recompute=full"),
+        pytest.param(2, "parallel=zero3 train.recompute=full", marks=pytest.mark.slow),
         (2, "parallel.tp=2 precision.scaling=rowwise"),
         (4, "parallel=fsdp parallel.pp=2 train.recompute=selective train.micro_batch=2"),
     ],

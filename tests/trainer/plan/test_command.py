@@ -98,6 +98,7 @@ def test_owning_costs_as_much_as_renting_at_the_break_even_point(plan):
     assert cost["owned"] == pytest.approx(cost["rented"])
 
 
+@pytest.mark.slow
 def test_hardware_is_compared_and_a_user_can_add_some(run, tmp_path):
     (tmp_path / "mine/hardware").mkdir(parents=True)
     figures = "memory_gib: 24\nmemory_tb_s: 1\nbf16_tflops: 165\nfp8_tflops: 330\nlink_gb_s: 25\nnetwork_gbit_s: 10"
@@ -110,6 +111,7 @@ def test_hardware_is_compared_and_a_user_can_add_some(run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_what_a_check_measures_takes_the_place_of_the_data_sheet(plan):
     measured = (
         keepstep("check", "launcher.nodes=2", "train.device=cpu").partition("`keepstep plan`: ")[2].splitlines()[0]

@@ -45,7 +45,7 @@ def error(overrides, count):
     [
         (f"{SMALL} train.global_batch=32", 1),
         (f"{MEDIUM} train.global_batch=32 train.micro_batch=16 train.recompute=selective", 1),
-        (f"{LARGE} train.global_batch=8 parallel=fsdp train.recompute=full", 2),
+        pytest.param(f"{LARGE} train.global_batch=8 parallel=fsdp train.recompute=full", 2, marks=pytest.mark.slow),
     ],
 )
 def test_it_is_within_a_tenth(overrides, count):

@@ -4,6 +4,8 @@ import csv
 import statistics
 from pathlib import Path
 
+import pytest
+
 from keepstep.launch.submit import compose
 from keepstep.trainer.plan import estimate
 
@@ -17,6 +19,7 @@ def errors():
         yield row, *(row[key] and plan[key] / float(row[key]) - 1 for key in ("tokens_per_s_per_gpu", "memory_gib"))
 
 
+@pytest.mark.slow
 def test_speed_and_memory_are_near_those_of_published_runs():
     found = list(errors())
     target, others = ([abs(speed) for row, speed, _ in found if row["group"] == name] for name in ("target", "other"))

@@ -118,12 +118,14 @@ def test_keys_with_the_same_need_share_a_line_and_each_is_named_once(warnings):
     ]
 
 
+@pytest.mark.slow
 def test_no_preset_or_recipe_is_warned_of(warnings):
     for file in (REPO / "conf").glob("*/*.yaml"):
         group = file.parent.name.replace("recipe", "+recipe")
         assert warnings(f"{group}={file.stem}") == [], file
 
 
+@pytest.mark.slow
 def test_no_documented_command_is_warned_of(warnings, monkeypatch):
     commands = 0
     for page in (REPO / "README.md", *REPO.glob("docs/**/*.md"), *REPO.glob("examples/*/README.md")):
