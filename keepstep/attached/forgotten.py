@@ -119,6 +119,7 @@ class ModuleTensors:
         self.saves_weights = True  # False if only its buffers change, as in a frozen network's BatchNorm
 
     def tensors(self) -> dict[str, Tensor]:
+        sharding.reshard(self._parts.values())
         found = {}
         for path, part in self._parts.items():
             for key, tensor in (part._parameters | part._buffers).items():

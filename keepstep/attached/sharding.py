@@ -1,5 +1,6 @@
 """The three kinds of tensor in a script's state: plain ones, DTensors and partitions. The last two are *sharded*."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,6 +28,13 @@ def is_sharded(tensor: object) -> bool:
 
 def local_part(tensor: Any) -> Any:
     return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """FSDP leaves some weights gathered after a forward pass that no backward pass follows."""
+    for module in modules:
+        if callable(method := getattr(type(module), "reshard", None)):
+            method(module)
 
 
 def shards_of(name: str, tensor: Tensor | Partition) -> list[TensorShard]:

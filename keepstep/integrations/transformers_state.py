@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from keepstep.attached.sharding import local_digest
+from keepstep.attached.sharding import local_digest, reshard
 from keepstep.errors import UserError
 from keepstep.integrations import deepspeed
 from keepstep.integrations.attributes import ChangedAttributes
@@ -51,6 +51,7 @@ class AdapterWeights:
     def __init__(self, model: Any, weights: Any) -> None:
         """`weights` has the model's whole state dict: it is the model itself, or stands for it under DeepSpeed."""
         self._model, self._weights = model, weights
+        reshard(model.modules())
         base = {name: weight for name, weight in self._parameters().items() if not self._is_adapter(name)}
         self._frozen = {name: weight for name, weight in base.items() if not weight.requires_grad}
         # PEFT trains a copy of each of `modules_to_save`. The original is unused, and may have been drawn at random.

@@ -56,15 +56,14 @@ def test_other_trainers_end_as_under_torchrun_after_kills(script_run, command):
 
 @pytest.mark.slow
 def test_steps_count_on_from_a_checkpoint_of_the_trainers_own(script_run):
-    command = "--saves", "--max-steps"
-    torchrun("tiny_llm.py", "trainer", "stock", *command)
+    torchrun("tiny_llm.py", "sft", "stock", "--saves")
     shutil.copytree("stock/checkpoint-6", "killed/checkpoint-6")
     shutil.copytree("stock/checkpoint-6", "resumed/checkpoint-6")
-    torchrun("tiny_llm.py", "trainer", "resumed", *command)
-    run = with_kills(script_run(*ARGS, "tiny_llm.py", "trainer", "killed", *command), (11,)).complete()
+    torchrun("tiny_llm.py", "sft", "resumed", "--saves")
+    run = with_kills(script_run(*ARGS, "tiny_llm.py", "sft", "killed", "--saves"), (11,)).complete()
     assert_same_outputs("killed", "resumed")
-    assert min(run.curve()) == 7 and [row["epoch"] for row in run.rows()][:2] == [1.75, 2]
-    assert verdicts(run) == {"exact"} and run.status()["step"] == max(run.curve())
+    assert list(run.curve()) == list(range(7, 13)) and run.rows()[1]["epoch"] == 2
+    assert verdicts(run) == {"exact"} and run.status()["step"] == 12
 
 
 @pytest.mark.slow

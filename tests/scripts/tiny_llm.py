@@ -142,6 +142,7 @@ if stage == "3":
     }
 if trainer.is_world_process_zero():
     timed = ("_runtime", "_per_second", "_time")
+    timed += ("total_flos",) if stage == "3" else ()  # it counts the weights that happen to be gathered
     logs = [{k: v for k, v in row.items() if not k.endswith(timed)} for row in trainer.state.log_history]
     Path(out).mkdir(exist_ok=True)
     Path(out, "result.json").write_text(json.dumps({"loss": output.training_loss, "logs": logs}))
