@@ -6,7 +6,7 @@ GPU_PYTHON ?= PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/py
 CUDA_TORCH ?= 2.13.0
 CUDA_SITE ?= .venv/cuda-$(CUDA_TORCH)
 
-.PHONY: run setup downloads lint test test-all test-compat test-models test-scripts test-browser test-examples test-site test-slurm test-cloud test-null-gpu test-gpu soak bench bench-gpu
+.PHONY: run setup downloads lint test test-all test-compat test-models test-scripts test-browser test-examples test-tools test-site test-slurm test-cloud test-null-gpu test-gpu soak bench bench-gpu
 
 run: setup # make run ARGS='parallel=fsdp launcher.procs_per_node=2'
 	@$(BIN)/keepstep run $(ARGS)
@@ -30,7 +30,7 @@ test: setup
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 test-all: # needs all that the others do
-	$(MAKE) test test-compat test-models test-scripts test-browser test-examples test-null-gpu test-site test-slurm test-cloud ARGS='--slow $(ARGS)'
+	$(MAKE) test test-compat test-models test-scripts test-browser test-examples test-tools test-null-gpu test-site test-slurm test-cloud ARGS='--slow $(ARGS)'
 
 test-compat: setup # runs that an earlier release has started
 	$(BIN)/pytest -m compat tests/compat --numprocesses 2 $(ARGS)
@@ -55,6 +55,22 @@ test-browser: setup # needs Chromium
 
 test-examples: setup .venv/transformers-4 $(if $(findstring --slow,$(ARGS)),.venv/lm-eval) # downloads a model of 270 MB
 	$(BIN)/pytest -m examples --numprocesses 2 $(ARGS)
+
+# Other trainers pin their own libraries. Beside a CPU build of torch, the compiled parts of torchvision and torchaudio do not load.
+.venv/llamafactory: | setup # it imports torchaudio, and its PEFT refuses our torchao
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --no-compile torch==2.13.0 llamafactory==0.9.5 transformers==5.6.0
+	$@/bin/pip install --quiet --no-compile --editable .
+	$@/bin/pip uninstall --quiet --yes torchao torchvision
+	rm $@/lib/*/site-packages/torchaudio/lib/*.so
+
+.venv/axolotl: | setup
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --no-compile torch==2.13.0 axolotl==0.19.0
+	$@/bin/pip install --quiet --no-compile --editable .
+
+test-tools: setup .venv/llamafactory .venv/axolotl # downloads a tokenizer
+	$(BIN)/pytest -m tools tests/test_tools.py $(ARGS)
 
 test-site: setup # needs root
 	$(BIN)/pytest -m site --numprocesses 3 --dist worksteal $(ARGS)
