@@ -28,9 +28,16 @@ class ChangedAttributes:
         self._changed: set[str] = set()
         self._is_lost = False
 
-    def watch(self) -> None:
-        """Call it once the object has set itself up, just before the first step."""
-        self._first = {name: _signature(value) for name, value in self._values().items()}
+    def watch(self, has_loaded_checkpoint: bool) -> None:
+        """Call it once the object has set itself up, just before the first step.
+
+        If the framework has loaded a checkpoint of its own, all tensors are saved. They may derive from its weights,
+        which a restart does not load.
+        """
+        values = self._values()
+        self._first = {name: _signature(value) for name, value in values.items()}
+        if has_loaded_checkpoint:
+            self._changed |= {name for name, value in values.items() if _has_only_tensors(value)}
 
     def state_dict(self) -> dict[str, Any]:
         if self._is_lost:
@@ -77,6 +84,10 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and other._obj is self._obj
+
+
+def _has_only_tensors(value: Any) -> bool:
+    return {type(leaf) for leaf in tree_flatten(value)[0]} == {Tensor}
 
 
 def _signature(value: Any) -> object:

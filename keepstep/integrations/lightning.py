@@ -55,7 +55,7 @@ class LightningAdapter:
         # A subclass, since a LambdaCallback that the module configures would replace one of that class.
         callback = type("Keepstep", (self._package.callbacks.LambdaCallback,), {})(
             on_train_start=lambda *_: self._attach(),
-            on_train_batch_end=lambda _, __, outputs, *___, **____: self._note_batch(outputs),
+            on_train_batch_end=self._note_batch,
             on_validation_batch_end=lambda *_, **__: self._session.show_progress(),
             on_train_epoch_end=lambda *_: self._session.end_epoch(),
             on_train_end=lambda *_: self._end_training(),
@@ -160,8 +160,7 @@ class LightningAdapter:
         self._end_step()
         advance(*args, **kwargs)
 
-    def _note_batch(self, outputs: Any) -> None:
-        trainer = self._trainer
+    def _note_batch(self, trainer: Any, _module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         if not self._session.is_attached:
             return
         self._state.add_saved_sums()

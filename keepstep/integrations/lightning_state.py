@@ -49,7 +49,7 @@ class FitState:
 
     def watch(self) -> None:
         for attributes in self._attribute_savers().values():
-            attributes.watch()
+            attributes.watch(has_loaded_checkpoint=self._trainer.ckpt_path is not None)
 
     def state_dict(self) -> dict[str, Any]:
         trainer, counters = self._trainer, self._fit_loop.state_dict()

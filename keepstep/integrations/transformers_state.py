@@ -155,7 +155,7 @@ def _savable_callbacks(trainer: Any, warn: Callable[[str], None]) -> dict[str, A
             saver = _Exported(callback)
         elif not _is_built_in(callback):
             saver = ChangedAttributes(callback, warn)
-            saver.watch()
+            saver.watch(has_loaded_checkpoint=trainer.state.global_step > 0)
         else:
             continue
         kind = type(callback).__name__

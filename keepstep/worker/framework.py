@@ -1,4 +1,4 @@
-"""`keepstep.FrameworkSession`: the session of a loop that belongs to a framework. docs/guides/integrations.md uses it.
+"""`keepstep.FrameworkSession`: the session of a loop that belongs to a framework. See docs/reference/adapters.md.
 
 An adapter names the framework's objects, lets the session iterate its loader, and says where a step ends.
 """

@@ -15,7 +15,7 @@ def callback(weight, interval):
 
 def watched(obj, warn=pytest.fail):
     attributes = ChangedAttributes(obj, warn)
-    attributes.watch()
+    attributes.watch(has_loaded_checkpoint=False)
     return attributes
 
 
