@@ -82,7 +82,8 @@ class Session:
             self.progress = restore.from_checkpoint(self.state.state(), self._client, worker.run.secret())
         else:
             self.progress = initialize(self.state.state())
-            self._client.send(messages.StateLoaded(tiers=[], problems=[]))
+            self._client.send(messages.StateLoaded(tiers=[], problems=[], own_step=self.step))
+            self._expected = replace(self._expected, fingerprints=self._expected.fingerprints[self.step :])
         self.comparison = proof.Comparison(self._expected, self.step)
         self.state.restored(self.progress.updates)
         self.checkpoints = CheckpointManager(
@@ -103,13 +104,14 @@ class Session:
         """
         with self.stopwatch("checkpoint"):
             faults.point("step_computed", session=self)
-            vote = self.checkpoints.vote(self.step + 1)
+            # A vote asks for slots. If their size has changed, that drops the snapshot that has been resumed.
+            vote = [] if self.comparison.is_pending else self.checkpoints.vote(self.step + 1)
         with self.stopwatch("communication"):
             own = [self._client.stop_requested, self._own_hardware]
             stop, hardware, *sums = self.world.sum_over_ranks(own, *scalars, vote)
         self.stopping, self.hardware = bool(stop), int(hardware)
-        self._tally = sums[-len(vote) :]
-        return sums[: -len(vote)]
+        self._tally = sums[len(sums) - len(vote) :]
+        return sums[: len(sums) - len(vote)]
 
     def begin_evaluation(self) -> None:
         """Until `end_step`, the hang watchdog allows the time of an evaluation, and not that of a step."""
@@ -155,6 +157,7 @@ class Session:
             if self._keeps_step:
                 self.checkpoints.save_now(self.progress)
             elif not self.comparison.is_pending:
+                tally = tally or self.world.sum_over_ranks(self.checkpoints.vote(self.step))
                 self.checkpoints.after_step(self.progress, tally, proof.STEPS if self.comparison.needs_proof else 0)
         self._keeps_step = False
         faults.point("step_begin", session=self)

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from keepstep.attached import finding, sharding
+from keepstep.attached.data.reader import inner_of
 from keepstep.checkpoint import tree
 from keepstep.checkpoint.objects import INTERNAL
 from keepstep.errors import UserError
@@ -73,7 +74,7 @@ class Forgotten:
         if certain:
             gc.collect()  # they may have been garbage
             certain = list(self._unsaved(live))
-        covered = training_loader, getattr(training_loader, "base_dataloader", None)
+        covered = training_loader, inner_of(training_loader)
         loaders = [found for ref in live if isinstance(found := ref(), DataLoader)]
         others = [loader for loader in loaders if not any(loader is own for own in covered)]
         draws_once = any(loader.persistent_workers and loader.generator is None for loader in others)

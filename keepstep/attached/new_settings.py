@@ -42,10 +42,13 @@ class BuiltSettings:
         """
         saved, changed = json.loads(saved_text), {}
         for name, numbers in saved_groups.items():
-            saved[name] = [{} if number is None else saved[name][number] for number in numbers]
+            built = dict(enumerate(saved[name]))  # a group that was added in training is not among these
+            saved[name] = [built.get(number, {}) if number is not None else {} for number in numbers]
         self.incomparable = []
         for name in sorted(self._settings.keys() & saved.keys()):
             parts = _parts_of(self._objects[name])
+            if isinstance(self._objects[name], Optimizer):
+                parts = parts[: len(self._settings[name])]
             if not len(parts) == len(saved[name]) == len(self._settings[name]):
                 self.incomparable.append(name)
             elif keys := _apply(parts, saved[name], self._settings[name]):

@@ -17,15 +17,31 @@ Names = Mapping[str, list[str | None]]  # by optimizer: its parameters' names in
 
 
 def parameter_names(objects: Mapping[str, Any]) -> dict[str, list[str | None]]:
-    names: dict[int, str] = {}
-    for path, module in finding.reachable(objects, only_saved=True).items():
-        if issubclass(type(module), nn.Module):
-            names = {id(weight): f"{path}.{name}" for name, weight in module.named_parameters()} | names
+    names = _names_by_weight(objects)
     return {
-        name: [names.get(id(weight)) for weight in parameters_of(obj)]
+        name: [names.get(weight) for weight in parameters_of(obj)]
         for name, obj in objects.items()
         if isinstance(obj, Optimizer)
     }
+
+
+def add_groups(objects: Mapping[str, Any], name: str, saved: dict[str, Any], names: Names, built: int) -> None:
+    """Gives an optimizer the groups that it had gained in training, as by unfreezing. It was `built` with so many."""
+    optimizer, groups = objects[name], saved.get("param_groups", [])
+    if len(groups) > built == len(optimizer.param_groups):
+        weights, present = {path: w for w, path in _names_by_weight(objects).items()}, set(parameters_of(optimizer))
+        for group in groups[built:]:
+            paths = [names[name][position] or "" for position in group["params"]]
+            if all(path in weights and weights[path] not in present for path in paths):
+                optimizer.add_param_group({"params": [weights[path] for path in paths]})
+
+
+def _names_by_weight(objects: Mapping[str, Any]) -> dict[Tensor, str]:
+    names: dict[Tensor, str] = {}
+    for path, module in finding.reachable(objects, only_saved=True).items():
+        if issubclass(type(module), nn.Module):
+            names = {weight: f"{path}.{name}" for name, weight in module.named_parameters()} | names
+    return names
 
 
 def positions(saved: Names, present: Names) -> dict[str, dict[int, int]]:

@@ -1,6 +1,6 @@
 """The three kinds of tensor in a script's state: plain ones, DTensors and partitions. The last two are *sharded*."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ def digest(tensor: Tensor) -> str:
     return f"{tensor.dtype} {tuple(tensor.shape)} {xxhash.xxh3_64_hexdigest(data.cpu().numpy().data)}"
 
 
-def signatures(tensors: dict[Any, Tensor]) -> dict[Any, tuple[int, bytes]]:
+def signatures(tensors: Mapping[Any, Tensor]) -> dict[Any, tuple[int, bytes]]:
     """Shows cheaply whether tensors have changed: each one's count of writes, and a sample of its values.
 
     The sample is needed since a write through `.data` is not counted.

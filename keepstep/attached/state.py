@@ -29,6 +29,7 @@ from keepstep.session import WorkerContext
 from keepstep.utils.garbage import collector_paused
 
 _LEAST_INDEX_BYTES = 2**16
+_on_meta = partial(objects.empty, device="meta")
 
 
 class ObjectState:
@@ -89,7 +90,8 @@ class ObjectState:
         """
         root, tensors = self._collect()
         tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
-        layout = [(name, tensor.dtype, tensor.shape, is_sharded(tensor)) for name, tensor in tensors.items()]
+        groups = [len(obj.param_groups) for obj in self._objects.values() if isinstance(obj, torch.optim.Optimizer)]
+        layout = groups, [(name, tensor.dtype, tensor.shape, is_sharded(tensor)) for name, tensor in tensors.items()]
         if layout != self._layout:
             self._parameter_names = optimizers.parameter_names(self._objects)
         text = self._index_text(root, tensors)
@@ -102,7 +104,9 @@ class ObjectState:
             self._find_replicated(tensors)
             self._layout = layout
             text = self._index_text(root, tensors)
-            # Leave the index room to grow, since a change of size reallocates the snapshots.
+        if len(text) > len(
+            self._index
+        ):  # leave the index room to grow, since a change of size reallocates the snapshots
             self._index = torch.empty(max(_LEAST_INDEX_BYTES, 2 << len(text).bit_length()), dtype=torch.uint8)
         self._index.copy_(torch.frombuffer(bytearray(text.ljust(len(self._index))), dtype=torch.uint8))
         self._shards = self._own_shards(self._with_cloned_buffers(tensors) if self._clones_buffers else tensors)
@@ -130,10 +134,13 @@ class ObjectState:
         index = objects.read_index(readers[0])
         nodes = tree.tensor_nodes(index["tree"])
         self._match_names([name for name, _ in index["tree"]["items"]])
+        self._add_groups(index)
+        # The same size lets the snapshots in memory stay.
+        self._index = torch.empty(objects.index_size(readers[0]), dtype=torch.uint8)
         self._positions = optimizers.positions(index.get("parameters", {}), optimizers.parameter_names(self._objects))
         for name, node in index["tree"]["items"]:
             if hasattr(self._objects[name], "prepare_to_load"):
-                self._objects[name].prepare_to_load(tree.decode(node, partial(objects.empty, device="meta")))
+                self._objects[name].prepare_to_load(tree.decode(node, _on_meta))
         templates = self._collect()[1]
         tensors = {node["name"]: self._target(node, templates) for node in nodes}
         filled = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
@@ -174,6 +181,12 @@ class ObjectState:
         if manifest.ranks != self._world.size and rank == 0:
             client.event("warning", _what_is_lost(manifest.ranks, self._world.size, index["own"]))
         return Progress(manifest.step, manifest.samples, manifest.updates)
+
+    def _add_groups(self, index: JsonDict) -> None:
+        names, built = index.get("parameters", {}), json.loads(index.get("built", "{}"))
+        for name, node in index["tree"]["items"]:
+            if name in names and name in built and isinstance(self._objects[name], torch.optim.Optimizer):
+                optimizers.add_groups(self._objects, name, tree.decode(node, _on_meta), names, len(built[name]))
 
     def _collect(self) -> tuple[JsonDict, dict[str, Tensor]]:
         tensors: dict[str, Tensor] = {}

@@ -105,9 +105,9 @@ class CheckpointManager:
     @property
     def newest_step(self) -> int | None:
         """The newest step in the memory tier."""
-        if self._newest_slot is None or "memory" not in self.slots.tiers:
+        if self._newest_slot not in self._steps or "memory" not in self.slots.tiers:
             return None
-        return self._steps.get(self._newest_slot)
+        return self._steps[self._newest_slot]
 
     @property
     def last_shared_step(self) -> int:

@@ -47,6 +47,10 @@ def read_index(reader: Reader) -> JsonDict:
     return dict(index) | {"own": set(index["own"])}
 
 
+def index_size(reader: Reader) -> int:
+    return next(chunk.shape[0] for chunk in reader.chunks if chunk.name == index_name(reader.file.rank))
+
+
 def empty(node: JsonDict, device: str = "cpu") -> Tensor:
     return torch.empty_permuted(node["shape"], node["order"], dtype=getattr(torch, node["dtype"]), device=device)
 

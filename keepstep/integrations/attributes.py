@@ -76,6 +76,27 @@ class ChangedAttributes:
         return {name: value for name, value in values.items() if not inspect.isroutine(value)}  # as DDP sets `forward`
 
 
+class Modes:
+    """Which of a model's weights are frozen, and which of its modules are in training mode. Callbacks change those."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._flags: list[tuple[Any, str]] = [(weight, "requires_grad") for weight in model.parameters()]
+        self._flags += [(module, "training") for module in model.modules()]
+        self._first = self._values()
+
+    def state_dict(self) -> dict[str, bytes]:
+        return {"first": self._first, "now": self._values()}
+
+    def load_state_dict(self, state: dict[str, bytes]) -> None:
+        """Restores them unless the script has been changed, and begins with other ones."""
+        if state.get("first") == self._first:
+            for flag, value in zip(self._flags, state["now"], strict=True):
+                setattr(*flag, bool(value))
+
+    def _values(self) -> bytes:
+        return bytes(getattr(*flag) for flag in self._flags)
+
+
 class _Identity:
     """Equal for the same object, which it keeps alive so that no other gets its id."""
 

@@ -9,14 +9,17 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from keepstep.integrations import accelerate_launch, trainers
+from keepstep.integrations import launchers, trainers
 from keepstep.worker.script import Script
 
 Hook = Callable[[Any], None]
 
 
 def install(script: Script, attaches: bool) -> None:
-    hooks: dict[str, Hook] = {"accelerate.commands.launch": partial(accelerate_launch.run_in_worker, script)}
+    hooks: dict[str, Hook] = {
+        "accelerate.commands.launch": partial(launchers.adapt_accelerate, script),
+        "trl.cli.commands.training": partial(launchers.adapt_trl, script),
+    }
     if attaches:
         hooks |= dict.fromkeys(trainers.ADAPTERS, _follow_trainer)
     for name in hooks.keys() & sys.modules.keys():

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack
 from typing import Any
 
+from keepstep import proof
 from keepstep.integrations import deepspeed
 from keepstep.integrations.lightning_state import FitState, objects_of
 from keepstep.integrations.wrapping import LoaderProxy, Method, overrides, wrapped
@@ -28,6 +29,11 @@ class LightningAdapter:
         return "Lightning's Trainer"
 
     @staticmethod
+    def is_trial(trainer: Any) -> bool:
+        """Whether this is a fit of the Tuner's, which only tries out settings for a later one."""
+        return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+
+    @staticmethod
     def obstacle(trainer: Any) -> str | None:
         package = _package_of(trainer)
         tuners = package.callbacks.BatchSizeFinder, package.callbacks.LearningRateFinder
@@ -39,15 +45,18 @@ class LightningAdapter:
             return "this fit searches for a rate or a batch size"
         return None
 
-    def __init__(self, session: FrameworkSession, trainer: Any, objects: dict[str, Any]) -> None:
+    def __init__(self, session: FrameworkSession, trainer: Any, objects: dict[str, Any], first_weights: int) -> None:
         self._session, self._trainer, self._objects = session, trainer, objects
         self._package, self._fit_loop = _package_of(trainer), trainer.fit_loop
-        self._state = FitState(trainer, self._package, session.warn)
+        folders = trainer.default_root_dir, [getattr(saver, "dirpath", "") for saver in trainer.checkpoint_callbacks]
+        self._training = proof.hash_of((first_weights, folders))
+        self._state = FitState(trainer, self._package, session.warn, self._training)
         self._losses: list[Any] = []  # of this step's batches
         self._updates = 0  # the Trainer's global step when the last step was computed
         self._logged: dict[str, Any] = {}
         self._has_begun = False  # the first epoch of this attempt
-        self._is_opening = not session.is_resuming  # the followed pass. Lightning opens the first one early.
+        # Lightning is opening the followed pass, or the first pass ahead of time. The script may open the loader too.
+        self._is_opening = self._is_setting_up = False
 
     def run(self, fit: Callable[[], Any]) -> Any:
         trainer, epoch_loop = self._trainer, self._fit_loop.epoch_loop
@@ -64,6 +73,7 @@ class LightningAdapter:
             trainer.callbacks.insert(0, callback)
             stack.callback(lambda: trainer.callbacks.remove(callback))
             stack.enter_context(wrapped(trainer.strategy, "process_dataloader", self._process_dataloader))
+            stack.enter_context(wrapped(self._fit_loop, "setup_data", self._setup_data))
             stack.enter_context(wrapped(self._fit_loop, "run", self._run_fit_loop))
             stack.enter_context(wrapped(epoch_loop, "on_run_start", self._begin_epoch))
             stack.enter_context(wrapped(epoch_loop, "advance", self._advance))
@@ -88,6 +98,7 @@ class LightningAdapter:
         is_manual = not trainer.lightning_module.automatic_optimization  # each optimizer then counts in global_step
         first_step = self._fit_loop.total_batch_idx + 1 if is_manual else trainer.global_step
         if session.restore(objects_of(trainer) | self._objects, self._state, first_step, searched):
+            session.check_training(self._state.saved_training, self._training)
             trainer.should_stop &= not session.is_extended
             session.show_progress()
 
@@ -107,11 +118,16 @@ class LightningAdapter:
         loader = process(loader)
         return LoaderProxy(loader, self._batches) if self._trainer.training else loader
 
+    def _setup_data(self, setup_data: Method) -> None:
+        self._is_setting_up = not self._has_begun
+        setup_data()
+        self._is_setting_up = False
+
     def _batches(self, loader: Any) -> Iterator[Any]:
-        if self._is_opening and type(self._trainer.train_dataloader) is LoaderProxy:
-            return self._session.batches_of(loader, reads_ahead=not _has_length(loader))
-        if self._session.is_resuming and not self._has_begun:
+        if self._is_setting_up and self._session.is_resuming:
             return iter(())
+        if (self._is_opening or self._is_setting_up) and type(self._trainer.train_dataloader) is LoaderProxy:
+            return self._session.batches_of(loader, reads_ahead=not _has_length(loader))
         batches: Iterator[Any] = iter(loader)  # it is not followed, or is new, and Lightning will open it once more
         return batches
 

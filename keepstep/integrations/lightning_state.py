@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from keepstep.integrations import deepspeed
-from keepstep.integrations.attributes import ChangedAttributes
+from keepstep.integrations.attributes import ChangedAttributes, Modes
 from keepstep.integrations.wrapping import overrides
 
 
@@ -27,7 +28,9 @@ def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
 class FitState:
     """The loops' counters, the logged metrics, the callbacks, the data module, and the module's plain attributes."""
 
-    def __init__(self, trainer: Any, package: Any, warn: Callable[[str], None]) -> None:
+    def __init__(self, trainer: Any, package: Any, warn: Callable[[str], None], training: int) -> None:
+        self._training = training
+        self.saved_training: int | None = None
         self._trainer, self._package, self._warn = trainer, package, warn
         self._fit_loop = trainer.fit_loop
         # These name their folder after the logger's version, which is another after a restart.
@@ -56,6 +59,8 @@ class FitState:
         counters["state_dict"].pop("combined_loader", None)  # the session keeps the place in the data
         return {
             "counters": counters,
+            "training": self._training,
+            "modes": self._modes.state_dict(),
             "batches": trainer.num_training_batches,
             "last_reload": self._fit_loop._last_train_dl_reload_epoch,
             "should_stop": trainer.should_stop,
@@ -71,6 +76,8 @@ class FitState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer, fit_loop = self._trainer, self._fit_loop
         fit_loop.load_state_dict(state["counters"])
+        self.saved_training = state["training"]
+        self._modes.load_state_dict(state["modes"])
         for loop in _loops_within(fit_loop):
             loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
         self.was_in_epoch = fit_loop.epoch_progress.current.started > fit_loop.epoch_progress.current.processed
@@ -107,6 +114,10 @@ class FitState:
                 setattr(metric, key, metric.meta.reduce_fx(saved, present) if is_extreme else saved + present)
         if self._trainer.is_last_batch:
             self._saved_sums = {}
+
+    @cached_property
+    def _modes(self) -> Modes:
+        return Modes(self._trainer.lightning_module)
 
     def _epoch_metrics(self) -> dict[str, Any]:
         """The training's metrics that are reduced over an epoch."""

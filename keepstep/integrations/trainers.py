@@ -5,6 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
+from keepstep import proof
+from keepstep.attached import sharding
 from keepstep.errors import UserError
 from keepstep.integrations.lightning import LightningAdapter
 from keepstep.integrations.transformers import TransformersAdapter
@@ -49,8 +53,10 @@ def followed(
     @functools.wraps(train)
     def train_in_session(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         host = hosting.host
-        has_own_session = host and host.session and not isinstance(host.session, FrameworkSession)
-        if not host or host.is_in_framework or (has_own_session and objects is None):
+        if not host or host.is_in_framework or adapter.is_trial(trainer):
+            return train(trainer, *args, **kwargs)
+        has_own_session = host.session and not isinstance(host.session, FrameworkSession)
+        if objects is None and (has_own_session or not host.start.attaches):
             return train(trainer, *args, **kwargs)
         session = FrameworkSession(host, adapter.name_of(trainer), is_asked_for=objects is not None)
         if reason := "a run follows only its first training" if host.session else adapter.obstacle(trainer):
@@ -62,8 +68,16 @@ def followed(
             call.arguments.get("kwargs", {}).pop(adapter.CHECKPOINT_ARGUMENT, None)
         host.is_in_framework = True
         try:
-            return adapter(session, trainer, objects or {}).run(lambda: train(*call.args, **call.kwargs))
+            model = call.arguments.get("model", trainer.model)  # Lightning's is an argument
+            following = adapter(session, trainer, objects or {}, _hash_of_weights(model))
+            return following.run(lambda: train(*call.args, **call.kwargs))
         finally:
             host.is_in_framework = False
 
     return train_in_session
+
+
+def _hash_of_weights(model: Any) -> int:
+    """A hash of a sample of each weight."""
+    weights = {name: w for name, w in model.named_parameters() if type(w) is nn.Parameter and not w.is_meta}
+    return proof.hash_of([sample for _, sample in sharding.signatures(weights).values()])

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 
+from keepstep import proof
 from keepstep.integrations import deepspeed
 from keepstep.integrations.transformers_state import TrainerLoop, batch_of, objects_of
 from keepstep.integrations.wrapping import LoaderProxy, Method, overrides, wrapped
@@ -32,6 +33,11 @@ class TransformersAdapter:
         return f"the {type(trainer).__name__} of {type(trainer).__module__.partition('.')[0].strip('_')}"
 
     @staticmethod
+    def is_trial(trainer: Any) -> bool:
+        """Whether this call only tries out settings for a later training."""
+        return bool(trainer.hp_search_backend)
+
+    @staticmethod
     def obstacle(trainer: Any) -> str | None:
         if not hasattr(trainer, "_run_epoch"):
             return "it needs transformers 5.6 or later"
@@ -39,14 +45,13 @@ class TransformersAdapter:
             return "it uses FSDP of version 1"
         if trainer.args.auto_find_batch_size:
             return "auto_find_batch_size may begin the training anew"
-        if trainer.hp_search_backend:
-            return "it searches for hyperparameters"
         if any(part in trainer.args.optim for part in _ODD_OPTIMIZERS):
             return f"the state of {trainer.args.optim.value} cannot be saved"
         return None
 
-    def __init__(self, session: FrameworkSession, trainer: Any, objects: dict[str, Any]) -> None:
+    def __init__(self, session: FrameworkSession, trainer: Any, objects: dict[str, Any], first_weights: int) -> None:
         self._session, self._trainer, self._objects = session, trainer, objects
+        self._training = proof.hash_of((first_weights, type(trainer).__name__, trainer.args.output_dir))
         self._losses: list[torch.Tensor] = []  # of this step's micro-batches
         self._reported_logs = 0
         self._has_decided = False  # whether to attach
@@ -76,7 +81,7 @@ class TransformersAdapter:
             session.decline(f"its DeepSpeed engine has {part}")
             return False
         objects = objects_of(trainer)
-        self._loop = TrainerLoop(trainer, objects["model"], session.warn)
+        self._loop = TrainerLoop(trainer, objects["model"], session.warn, self._training)
         first_step, searched = trainer.state.global_step, {"callbacks": self._loop.own_callbacks}
         return session.restore(objects | self._objects, self._loop, first_step, searched)
 
@@ -113,6 +118,7 @@ class TransformersAdapter:
         from transformers import TrainerCallback
 
         session, trainer, loop = self._session, self._trainer, self._loop
+        session.check_training(loop.saved_training, self._training)
         epoch, taken = session.place
         if taken and epoch != first_epoch:  # the callbacks may set up the epoch in ways that are not saved
             self._begin_epoch()

@@ -8,7 +8,7 @@ from typing import Any
 from keepstep.attached.sharding import local_digest, reshard
 from keepstep.errors import UserError
 from keepstep.integrations import deepspeed
-from keepstep.integrations.attributes import ChangedAttributes
+from keepstep.integrations.attributes import ChangedAttributes, Modes
 
 # The fields of TrainerState that change in training, or come from a checkpoint of the Trainer's own.
 _FIELDS = (
@@ -88,8 +88,10 @@ class AdapterWeights:
 class TrainerLoop:
     """The Trainer's counters, logs and callbacks."""
 
-    def __init__(self, trainer: Any, model: Any, warn: Callable[[str], None]) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, model: Any, warn: Callable[[str], None], training: int) -> None:
+        self._trainer, self._training = trainer, training
+        self.saved_training: int | None = None
+        self._modes = Modes(trainer.model)
         self._callbacks = _savable_callbacks(trainer, warn)
         callbacks = trainer.callback_handler.callbacks
         self.own_callbacks = [callback for callback in callbacks if not _is_built_in(callback)]
@@ -107,6 +109,8 @@ class TrainerLoop:
             "attributes": {name: getattr(trainer, name) for name in _ATTRIBUTES if hasattr(trainer, name)},
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
             "open_loaders": list(getattr(trainer, "_eval_dataloaders", ())),
+            "training": self._training,
+            "modes": self._modes.state_dict(),
             "ranks": trainer.args.world_size,
             "batch": batch_of(trainer),
             "base": self._adapter.digests if self._adapter else None,
@@ -114,7 +118,8 @@ class TrainerLoop:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
-        self.saved_ranks = state["ranks"]
+        self.saved_ranks, self.saved_training = state["ranks"], state.get("training")
+        self._modes.load_state_dict(state.get("modes", {}))
         self.saved_batch = state.get("batch", batch_of(trainer))
         self.open_loaders = state.get("open_loaders", [])
         is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled

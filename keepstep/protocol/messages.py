@@ -263,6 +263,7 @@ class StartTraining(Start):
     trusted_step: int = 0  # replays have verified the state up to this step, even if its checkpoint says less
     disputed_step: int | None = None  # a step on which nodes disagreed. Workers replay it and report all checksums.
     script_began: float | None = None  # when an earlier attempt first started the script, if that has not attached
+    attaches: bool = True  # see `WorkerError.ends_attaching`
 
 
 class StoreAddress(Message):
@@ -429,6 +430,7 @@ class Attached(Report):
 class StateLoaded(Report):
     tiers: list[str]
     problems: list[str]  # what was wrong with the copies that could not be used
+    own_step: int = 0  # if the run has no checkpoint: the step of the script's own one, from which it has begun
 
 
 class CheckpointCorrupt(Report):
@@ -508,6 +510,7 @@ class WorkerError(Report):
     step: int = 0
     traceback: str = ""
     is_fatal: bool = False  # a restart would do no better, so the run fails at once
+    ends_attaching: bool = False  # from the next attempt on, no Trainer is attached unless the script asks for that
 
 
 class CheckDone(Report):

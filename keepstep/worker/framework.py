@@ -13,6 +13,7 @@ from keepstep.attached.metrics import RESERVED
 from keepstep.attached.session import AttachedSession, check_objects
 from keepstep.checkpoint import tree
 from keepstep.errors import UserError
+from keepstep.protocol import messages
 from keepstep.worker import hosting
 
 _OPT_OUT = "To run the script with only its own checkpoints, set script.attach=never"
@@ -92,6 +93,18 @@ class FrameworkSession(AttachedSession):
             self._run.state.load()
         else:
             self._loop_state.load_state_dict(self._loop_state.last_loaded)
+
+    def check_training(self, saved: int | None, present: int) -> None:
+        """Call it after `restore`, with hashes of how the saved training and the present one have begun.
+
+        A restarted script may skip the training that the run has finished. Its next one must not get that state.
+        """
+        if self._was_finished and saved not in (None, present) and not self._is_asked_for:
+            cause = (
+                "an error: the run's checkpoint is of a finished training, and the script has now begun another. "
+                "From here on it runs unchanged, with only its own checkpoints"
+            )
+            self._host.client.report_and_wait(messages.WorkerError(cause, ends_attaching=True))
 
     def decline(self, reason: str) -> None:
         """Says why the training cannot be followed. That is an error if it has been asked for, or followed before."""

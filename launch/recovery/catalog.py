@@ -1,7 +1,7 @@
 """Lists the checkpoints in all tiers, to choose the step to resume from and where each rank reads it. Pure."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
@@ -24,9 +24,12 @@ class Catalog:
         self._held: dict[Key, dict[int, list[tuple[str, JsonDict]]]] = defaultdict(lambda: defaultdict(list))
         # Manifest parts by key and rank. They stay plain JSON, since few are ever needed.
         self._parts: dict[Key, dict[int, JsonDict]] = defaultdict(dict)
+        is_final = _finality([held_file["part"] for held in held_files.values() for held_file in held])
         for node, held in held_files.items():
             for held_file in held:
                 part = held_file["part"]
+                if part["final"] != is_final[part["attempt"], part["step"]]:
+                    continue
                 # A later one is left over from before the run folder was restored to an earlier state.
                 if part["attempt"] < attempt:
                     key, rank = (part["attempt"], part["step"]), part["files"][0]["rank"]
@@ -120,3 +123,11 @@ class Catalog:
             files = [part["files"][0] for part in parts.values()]
             self._manifests[key] = manifests.from_plain(parts[0] | {"files": files})  # only rank 0's has the `loop`
         return self._manifests[key]
+
+
+def _finality(parts: Sequence[JsonDict]) -> dict[Key, bool]:
+    """By key, whether to take the final snapshots. A script's last step may have an ordinary one too, which differs."""
+    ordinary = {(part["attempt"], part["step"]): part["ranks"] for part in parts if not part["final"]}
+    finals = {(part["attempt"], part["step"], part["files"][0]["rank"]) for part in parts if part["final"]}
+    counts = Counter((attempt, step) for attempt, step, _ in finals)
+    return {key: counts[key] >= ordinary.get(key, 0) for key in counts.keys() | ordinary.keys()}

@@ -18,10 +18,10 @@ def torchrun(*command, ranks=2):
     subprocess.run([*launcher, f"--nproc-per-node={ranks}", *command], check=True, timeout=600)
 
 
-def with_kills(run, steps):
-    """Kills rank 1 once in each of these steps."""
+def with_kills(run, steps, rank=1):
+    """Kills a rank once in each of these steps."""
     run.plant(saboteurs.at_a_step("True", SEALED))
-    run.plant(saboteurs.at_a_step(f"rank == 1 and step in {steps} and once()", KILL, "step_computed"))
+    run.plant(saboteurs.at_a_step(f"rank == {rank} and step in {steps} and once()", KILL, "step_computed"))
     return run
 
 

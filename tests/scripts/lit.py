@@ -26,7 +26,11 @@ def network():
 class Regression(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net, self.losses, self.history = network(), [], []
+        self.net, self.losses, self.history, self.lr = network(), [], [], 1e-2
+
+    @property
+    def backbone(self):
+        return self.net[0]
 
     def configure_model(self):
         if "--fsdp" in flags:
@@ -54,7 +58,9 @@ class Regression(pl.LightningModule):
         self.history.append([self.losses, self.trainer.callback_metrics["train_loss_epoch"].item()])
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), 1e-2)
+        optimizer = torch.optim.AdamW([weight for weight in self.parameters() if weight.requires_grad], self.lr)
+        if "--finetune" in flags:  # a scheduler would not know the group that is added
+            return optimizer
         steps = 40 if "--stream" in flags else self.trainer.estimated_stepping_batches  # this opens the loader early
         by_step = {"scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps), "interval": "step"}
         return [optimizer], [by_step, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
@@ -102,6 +108,18 @@ class ByHand(pl.Callback):
         self.session.finish()
 
 
+class Curious(pl.Callback):
+    """It looks at a batch, and trains a weight only from the second epoch on."""
+
+    def on_train_start(self, trainer, module):
+        next(iter(trainer.train_dataloader))
+        module.net[2].bias.requires_grad_(False)
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            module.net[2].bias.requires_grad_(True)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(samples(32) + int(os.environ.get("RANK", 0)))
@@ -121,6 +139,8 @@ if "--early" in flags:  # it stops in the middle of the third epoch
     callbacks.append(pl.callbacks.EarlyStopping("val_loss", min_delta=10, patience=4))
 if "--by-hand" in flags:
     callbacks.append(ByHand())
+if "--finetune" in flags:
+    callbacks += [Curious(), pl.callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1)]
 if "--manual" in flags:
     settings["accumulate_grad_batches"] = 1
 if "--fsdp" in flags:
@@ -144,6 +164,8 @@ trainer = pl.Trainer(
 model = TwoOptimizers() if "--manual" in flags else Regression()
 checkpoint = flags[flags.index("--from") + 1] if "--from" in flags else None
 loaders = DataLoader(batch_size=4, **data, **workers), DataLoader(samples(8), batch_size=4, **workers)
+if "--tune" in flags:
+    pl.tuner.Tuner(trainer).lr_find(model, loaders[0], num_training=3, update_attr=False)
 trainer.fit(model, *loaders, ckpt_path=checkpoint)
 weights = {name: t.full_tensor() if "--fsdp" in flags else t for name, t in model.state_dict().items()}
 if trainer.is_global_zero:

@@ -27,6 +27,8 @@ updates, previous = 0, torch.zeros(8, 8)
 objects = {"model": model, "optimizer": optimizer}
 if "forgetful" not in habits:
     objects |= {"scheduler": scheduler, "scaler": scaler, "average": average}
+if "larger" in habits and is_restart:
+    objects["extra"] = nn.Linear(64, 64)
 if "no variables" not in habits:
     objects["loop"] = keepstep.variables(globals(), "updates", "previous")
 session = keepstep.attach(**objects)

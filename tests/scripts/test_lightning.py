@@ -26,6 +26,15 @@ def test_it_ends_as_under_torchrun_after_kills_in_mid_epoch_after_validation_and
 
 
 @pytest.mark.slow
+def test_a_search_for_the_rate_a_look_at_the_data_and_unfreezing_change_no_bit(script_run):
+    flags = "--finetune", "--tune"
+    torchrun("lit.py", "stock", *flags, ranks=1)
+    run = with_kills(script_run(*ARGS[1:], "lit.py", "killed", *flags), (4, 9, 10, 18), rank=0).complete()
+    assert_same_outputs("killed", "stock")
+    assert len(run.restarts()) == 4 and verdicts(run) == {"exact"} and not run.events("warning")
+
+
+@pytest.mark.slow
 def test_a_slow_callback_is_no_hang(script_run):
     run = script_run("recovery.hang_timeout=5s", "--", "lit.py", "out", "--pause").complete()
     assert not run.restarts() and max(row["seconds"] for row in run.rows()) > 8

@@ -78,6 +78,13 @@ def test_a_restart_that_would_change_the_result_stops_the_run_and_names_the_caus
         assert (run.status()["step"], run.status()["last_resume"]) == (24, "diverged")
 
 
+@pytest.mark.slow
+def test_a_step_that_is_only_in_memory_outlives_a_diverged_resume_whose_state_is_larger(ordinary):
+    keys = "checkpoint.local.every=never", "checkpoint.shared.every=100"
+    run = ordinary("own schedule", "no variables", "larger", keys=keys, kill="").complete(code=1)
+    assert verdicts(run) == ["diverged"] and max(run.checkpoints()) == 11
+
+
 @pytest.mark.parametrize(
     ("habit", "said"),
     [

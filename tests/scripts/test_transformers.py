@@ -16,6 +16,18 @@ from tests.scripts.project import KILL, SEALED, assert_same_result
 
 pytestmark = pytest.mark.scripts
 
+FOLDS = """
+import os, runpy, sys
+os._exit = lambda _: None
+for arguments in (["first"], ["second", "--half-batch"]):
+    if not ({skips} and os.path.exists(arguments[0] + "/weights.pt")):
+        sys.argv[1:] = "trainer", *arguments
+        runpy.run_path("tiny_llm.py")
+    if not os.path.exists("killed"):
+        os.mkdir("killed")
+        os.kill(os.getpid(), 9)
+"""
+
 
 def test_trainer_ends_as_under_torchrun_after_kills_in_mid_epoch_and_on_its_edge(script_run):
     torchrun("tiny_llm.py", "trainer", "stock")
@@ -63,7 +75,27 @@ def test_steps_count_on_from_a_checkpoint_of_the_trainers_own(script_run):
     run = with_kills(script_run(*ARGS, "tiny_llm.py", "sft", "killed", "--saves"), (11,)).complete()
     assert_same_outputs("killed", "resumed")
     assert list(run.curve()) == list(range(7, 13)) and run.rows()[1]["epoch"] == 2
-    assert verdicts(run) == {"exact"} and run.status()["step"] == 12
+    assert verdicts(run) == {"exact"} and run.status()["step"] == 12 and not run.events("warning")
+
+
+@pytest.mark.slow
+def test_a_run_with_no_checkpoint_says_that_the_script_went_on_from_its_own(script_run):
+    never = [f"checkpoint.{tier}.every=100" for tier in ("memory", "local", "shared")]
+    run = script_run(*never, "--", "tiny_llm.py", "trainer", "out", "--saves")
+    run.plant(saboteurs.at_a_step("step == 5 and once()", KILL, "step_computed"))
+    run.complete()
+    assert "Started from the script's own checkpoint of step 3 on 1 CPU rank. Steps to take again: 1." in run.output
+    assert verdicts(run) == {"exact"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_later_training_never_gets_the_checkpoint_of_a_finished_one(script_run, skips):
+    Path("folds.py").write_text(FOLDS.format(skips=skips))
+    run = script_run("checkpoint.memory.every=1", "--", "folds.py").complete()
+    torchrun("tiny_llm.py", "trainer", "stock", "--half-batch", ranks=1)
+    assert_same_outputs("second", "stock")
+    assert len(run.restarts()) == 1 + skips and not run.events("checkpoint_damaged")
 
 
 @pytest.mark.slow

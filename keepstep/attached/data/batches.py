@@ -11,7 +11,7 @@ from keepstep.attached.data import dealing, indexed, migration
 from keepstep.attached.data.dealing import Seen
 from keepstep.attached.data.digest import digest
 from keepstep.attached.data.indexed import IndexedReader
-from keepstep.attached.data.reader import Place, Reader, make_lazy_generators
+from keepstep.attached.data.reader import Place, Reader, make_lazy_generators, parts_of
 from keepstep.attached.data.sequence import SequenceReader
 from keepstep.attached.data.stream import StreamReader
 from keepstep.errors import UserError
@@ -136,9 +136,11 @@ class Batches:
         self.held_back = None
 
     def _set_epoch(self, loader: Any) -> None:
-        for part in _parts_of(loader):
+        for part in parts_of(loader):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.epoch)
+        if hasattr(loader, "_num_iter_calls"):  # Fabric's loader takes its count of passes for the epoch
+            loader._num_iter_calls = self.epoch
 
     def _begin(self, loader: Any) -> Iterator[tuple[Any, Any]]:
         is_restored = self._restored is not None
@@ -222,14 +224,5 @@ def _shape_of(reader: Reader, ranks: int) -> Shape:
     loader = reader.loader
     data = loader.dataset if isinstance(reader, IndexedReader) else loader
     has_length = isinstance(data, Sized) and not isinstance(reader, StreamReader)
-    sizes = [getattr(part, "batch_size", None) for part in _parts_of(loader)]
+    sizes = [getattr(part, "batch_size", None) for part in parts_of(loader)]
     return Shape(len(data) if has_length else None, next((size for size in sizes if type(size) is int), 1), ranks)
-
-
-def _parts_of(loader: Any) -> list[Any]:
-    """The loader, its data set and its samplers. Accelerate wraps one batch sampler in another."""
-    found = [loader, getattr(loader, "dataset", None), getattr(loader, "sampler", None)]
-    while (batch_sampler := getattr(loader, "batch_sampler", None)) is not None:
-        found += [batch_sampler, getattr(batch_sampler, "sampler", None)]
-        loader = batch_sampler
-    return list({id(part): part for part in found}.values())

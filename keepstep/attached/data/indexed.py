@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from keepstep.attached import generators
-from keepstep.attached.data.reader import Place, make_lazy_generators
+from keepstep.attached.data.reader import Place, inner_of, make_lazy_generators
 from keepstep.attached.data.workers import Workers
 from keepstep.attached.generators import Generators, States
 
@@ -25,6 +25,8 @@ BEFORE_ITER = -1  # stands for the call of the sampler's `__iter__` among the nu
 
 
 def suits(loader: Any) -> bool:
+    if type(loader).__name__ == "_FabricDataLoader":
+        return suits(inner_of(loader))
     method = getattr(type(loader), "__iter__", None)
     if getattr(method, "__qualname__", None) not in _KNOWN or isinstance(loader.dataset, IterableDataset):
         return False
@@ -36,7 +38,7 @@ def suits(loader: Any) -> bool:
 
 class IndexedReader:
     def __init__(self, loader: Any) -> None:
-        self.loader, self._inner = loader, getattr(loader, "base_dataloader", loader)
+        self.loader, self._inner = loader, inner_of(loader)
         self.generators = Generators(loader=self._inner)
         self.is_batched = self._inner.batch_sampler is not None
         self._tap = _Tap(self._inner.batch_sampler if self.is_batched else self._inner.sampler, self._draws)

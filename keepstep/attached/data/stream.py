@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from keepstep.attached import generators
-from keepstep.attached.data.reader import Place, make_lazy_generators
+from keepstep.attached.data.reader import Place, inner_of, make_lazy_generators
 from keepstep.attached.generators import Generators, States
 
 _END = object()
@@ -21,7 +21,7 @@ _END = object()
 class StreamReader:
     def __init__(self, loader: Any, warn: Callable[[str], None]) -> None:
         self.loader, self._warn = loader, warn
-        self._inner = getattr(loader, "base_dataloader", loader)
+        self._inner = inner_of(loader)
         self.generators = Generators(loader=self._inner)
         self._start: States = {}  # the generators at the start of the pass
         self._forked: States = {}  # the global ones when the private copy was made
@@ -51,7 +51,7 @@ class StreamReader:
 
     def _open(self) -> Iterator[Any]:
         self._start = self.generators.get()
-        iterator = iter(self.loader)
+        iterator = _opened_once(iter(self.loader))
         first_batch = iter(list(itertools.islice(iterator, 1)))
         self._forked = self._private = generators.global_states()
         return itertools.chain(first_batch, iterator)
@@ -87,6 +87,12 @@ class StreamReader:
             batch = next(iterator, _END)
             self._private = generators.global_states()
         return batch
+
+
+def _opened_once(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Never calls `iter` on it. A loader that is its own iterator, as DeepSpeed's is, would begin again."""
+    while (batch := next(iterator, _END)) is not _END:
+        yield batch
 
 
 def _is_stateful(loader: Any) -> bool:

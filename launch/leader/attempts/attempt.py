@@ -134,6 +134,7 @@ class Attempt:
             trusted_step=resume.trusted_step,
             disputed_step=dispute.step if dispute and dispute.ranks == context.ranks else None,
             script_began=state["script_began"],
+            attaches=state["attaches"],
         )
         for position, node in enumerate(self._active):
             self._nodes.tell(node, replace(start, first_rank=position * self._per_node))

@@ -81,6 +81,8 @@ class Ranks:
         """Returns whether the exit was expected, and so is no failure. Raises RunError if the run must fail at once."""
         if isinstance(message, messages.WorkerError) and message.is_fatal:
             raise RunError(message.cause)
+        if isinstance(message, messages.WorkerError) and message.ends_attaching:
+            self._record.update(attaches=False)
         has_succeeded = message.cause == processes.describe_exit(0)
         if self.are_attached:
             is_expected = message.rank in self._saved and (has_succeeded or not self._saved[message.rank])
@@ -118,4 +120,4 @@ class Ranks:
 
     def warn_of_unused_tiers(self) -> None:
         if not self.are_attached and self._context.config.checkpoint != Checkpoint():
-            self._record.event("warning", "The checkpoint keys have had no effect: the script has not called attach.")
+            self._record.event("warning", "The checkpoint keys have had no effect: the script is not attached.")

@@ -60,7 +60,9 @@ def note_verdict(context: Context, report: messages.ResumeChecked, step: int, ha
     """Records the workers' verdict. Returns a failure if the run is to stop."""
     if not has_loaded:  # nothing was restored, so nothing is proved or has diverged
         verdict = "unchecked" if report.verdict == "diverged" else report.verdict
-        _record(context, verdict, f"There was no checkpoint yet, so the script has begun anew. {report.reason}")
+        _record(
+            context, verdict, f"The run had no checkpoint yet, so the script has started by itself. {report.reason}"
+        )
         return None
     _record(context, report.verdict, report.reason)
     if report.has_proved:

@@ -244,6 +244,8 @@ class ResumePoint:
             record.event(
                 "checkpoint_damaged", f"Took another copy of step {step}: {problem}.", step=step, cause=problem
             )
+        own_step = self._loaded[0].own_step
+        step = own_step or step
         lost = max(0, record.last_step - step)
         details = {"attempt": self._context.attempt, "step": step, "ranks": ranks, "device": device, "steps_lost": lost}
         where = f"{ranks} {device.upper()} {'ranks' if ranks > 1 else 'rank'}"
@@ -257,14 +259,15 @@ class ResumePoint:
             record.event("resume", text, **details, tier=tier, replica_ranks=replicas)
         else:
             origin = self._context.config.workload_info.origin()
-            unsaved = " No step had been saved." if lost and not self._goes_back_for_taint else ""
+            origin = f"the script's own checkpoint of step {own_step}" if own_step else origin
+            unsaved = " No step had been saved." if lost and not (own_step or self._goes_back_for_taint) else ""
             record.event("start", f"Started from {origin} on {where}.{unsaved}{again}", **details)
         if self.manifest or lost:
             proof.note_start(self._context, self._why_unchecked)
         if (rewind := self._context.config.resolved.rewind) and step < rewind.step:
             text = f"The run was to go on from step {rewind.step}. Its changes now apply from step {step} on."
             record.event("warning", text)
-        if step > record.last_step:
+        if self.step > record.last_step:
             first = record.last_step + 1
             text = f"The metrics lack steps {first} to {step}: the job ended before it could write them."
             record.event("warning", text, first_step=first, last_step=step)

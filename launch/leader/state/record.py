@@ -44,6 +44,7 @@ _FRESH: JsonDict = {
     "fewest_nodes": 1,
     "spare_jobs": [],
     "script_began": None,  # when a script that has not attached was first started
+    "attaches": True,  # see `messages.WorkerError.ends_attaching`
     "uploaded": None,  # the newest step of the remote tier
     # The last step not suspected of silent corruption. Retention keeps a checkpoint at or before it, for a rollback.
     "trusted": 0,

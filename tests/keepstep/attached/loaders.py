@@ -7,6 +7,7 @@ import datasets
 import numpy as np
 import torch
 from accelerate.data_loader import prepare_data_loader
+from lightning.fabric.wrappers import _FabricDataLoader
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -63,6 +64,17 @@ class Stream(IterableDataset):
         return (index + draw() for index in random.sample(range(SAMPLES), SAMPLES))
 
 
+class OwnIterator:
+    """Like DeepSpeed's loader."""
+
+    def __iter__(self):
+        self.batches = iter(DataLoader(range(SAMPLES), 2, shuffle=True))
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
 class Stateful:
     position = laps = 0
 
@@ -105,11 +117,14 @@ INDEXED = {
     "accelerate": lambda: accelerated(shuffled()),
     "accelerate, workers": lambda: accelerated(shuffled(num_workers=2, generator=own())),
     "accelerate, stateful": lambda: accelerated(shuffled(), use_stateful_dataloader=True),
+    "accelerate, far ahead": lambda: accelerated(shuffled(num_workers=1, prefetch_factor=9), use_seedable_sampler=True),
+    "fabric": lambda: _FabricDataLoader(DataLoader(data := Augmented(), 2, sampler=DistributedSampler(data, 1, 0))),
     "torchdata": lambda: shuffled(StatefulDataLoader, generator=own()),
     "torchdata, workers": lambda: shuffled(StatefulDataLoader, num_workers=2),
 }
 STREAMS = {
     "stream": lambda: DataLoader(Stream(), 2, collate_fn=Collator()),
+    "own iterator": OwnIterator,
     "stream, worker": lambda: DataLoader(Stream(), 2, num_workers=1),
     "stream, persistent": lambda: DataLoader(Stream(), 2, num_workers=1, persistent_workers=True),
     "stream, shuffled": lambda: rows().shuffle(seed=0, buffer_size=4).batch(2),

@@ -1,4 +1,4 @@
-"""Makes `accelerate launch`, and tools that call it, such as `trl sft`, run their script in the worker itself.
+"""Makes `accelerate launch` and `trl sft` run their script in the worker itself, and start no process.
 
 keepstep has started the ranks already. All else in Accelerate's config reaches a script as variables, which are set.
 """
@@ -6,6 +6,7 @@ keepstep has started the ranks already. All else in Accelerate's config reaches 
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from keepstep.errors import UserError
@@ -15,11 +16,23 @@ from keepstep.worker.script import Script, run_as_main
 _PLACEMENT = ("MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 
 
-def run_in_worker(script: Script, launch: Any) -> None:
+def adapt_accelerate(script: Script, launch: Any) -> None:
     """`launch` is the module `accelerate.commands.launch`."""
     launch.simple_launcher = partial(_run, script, lambda args: launch.prepare_simple_launcher_cmd_env(args)[1])
     launch.multi_gpu_launcher = partial(_run, script, launch.prepare_multi_gpu_env)
     launch.deepspeed_launcher = partial(_run, script, lambda args: launch.prepare_deepspeed_cmd_env(args)[1])
+
+
+def adapt_trl(script: Script, training: Any) -> None:
+    """`training` is the module `trl.cli.commands.training`. It starts Python for one device, and else torchrun."""
+    import torch.distributed.run as torchrun
+
+    def run_as_torchrun(args: Any = None) -> None:
+        args = torchrun.parse_args(args)
+        run_as_main(script, [args.training_script, *args.training_script_args])
+
+    torchrun.main = run_as_torchrun
+    training.subprocess = SimpleNamespace(run=lambda command, **_: run_as_main(script, command[1:]))
 
 
 def _run(script: Script, variables_for: Callable[[Any], Mapping[str, str]], args: Any) -> None:
