@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= speed growth checkpoints recovery resilience scale cloud data finetuning monitoring scripts frameworks models
+BENCH ?= speed growth checkpoints recovery resilience scale cloud data finetuning monitoring scripts frameworks models mixtures
 # The GPU targets install nothing. They take .venv if it is there, and else the Python at hand.
 GPU_PYTHON ?= PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -u
 CUDA_TORCH ?= 2.13.0

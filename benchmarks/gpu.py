@@ -12,7 +12,7 @@ import time
 from functools import cache, partial
 from pathlib import Path
 
-from benchmarks import random_llama
+from benchmarks import mixtures, random_llama
 from benchmarks.runs import Entrant, Run, in_turn, main, peer, report, running
 from keepstep.launch.submit.compose import compose
 from keepstep.trainer.config import Config
@@ -117,6 +117,17 @@ def transformers() -> bool:
     return _lead("model=transformers / compiled Trainer", ours, _compiled_trainer(), 1.1)
 
 
+def mixture() -> bool:
+    """A Qwen3-MoE of 1.6B parameters, of which a token uses 0.3B. One GPU holds all its experts."""
+    settings = mixtures.SMALL | {"hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 16}
+    settings |= {"num_key_value_heads": 4, "num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 640}
+    with mixtures.source(settings) as folder:
+        per_sequence = "loss.balance_over=sequence"  # the Trainer too balances less than the whole batch
+        ours = _speed("keepstep, a mixture", partial(running, *mixtures.overrides(folder), *STEP, per_sequence))
+        theirs = _speed("Trainer, a mixture", _trainer("--gpu-micro-batch=4", "--compile", f"--mixture={folder}"))
+    return _lead("a mixture / compiled Trainer", ours, theirs, 1.3)
+
+
 def lora() -> bool:
     """Rank 16 on all linear layers of Llama 3 8B, with random weights."""
     with tempfile.TemporaryDirectory() as folder:
@@ -139,4 +150,4 @@ def saves() -> bool:
 
 
 if __name__ == "__main__":
-    main(peers, killed, determinism, fp8, transformers, lora, saves)
+    main(peers, killed, determinism, fp8, transformers, mixture, lora, saves)

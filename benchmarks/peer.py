@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
     GPT2Config,
     GPT2LMHeadModel,
     LlamaConfig,
@@ -28,6 +30,7 @@ parser.add_argument("--deep", action="store_true", help="a GPT-2 with many small
 parser.add_argument("--large", action="store_true", help="ten times the parameters")
 parser.add_argument("--compile", action="store_true")
 parser.add_argument("--lora", help="the folder of the model to adapt")
+parser.add_argument("--mixture", help="the folder of its config.json")
 parser.add_argument("--liger", action="store_true")
 parser.add_argument("--gpu-micro-batch", type=int)
 parser.add_argument("--gpu-work", type=json.loads)
@@ -61,6 +64,10 @@ if flags.lora:
 
     base = LlamaForCausalLM.from_pretrained(flags.lora, dtype=torch.bfloat16, use_kernels=False)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+elif flags.mixture:
+    with torch.device("cuda" if gpu else "cpu"):
+        settings = AutoConfig.from_pretrained(flags.mixture, output_router_logits=True, use_cache=False)
+        model = AutoModelForCausalLM.from_config(settings)
 elif flags.deep:
     model = GPT2LMHeadModel(GPT2Config(257, n_positions=256, n_embd=128, n_layer=16, n_head=2, use_cache=False))
 else:

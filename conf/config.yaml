@@ -54,7 +54,7 @@ adapter: # LoRA and QLoRA fine-tuning
   rank: 16 # rank of each low-rank update
   alpha: 32.0 # updates are scaled by alpha / rank
   dropout: 0.0 # dropout probability on the adapters' inputs
-  targets: [all] # layers to adapt: all, or some of the blocks' linear layers, such as q_proj, v_proj and down_proj
+  targets: [all] # layers to adapt: all of the blocks' linear layers, or some, such as q_proj and v_proj; and a mixture's experts
   tokens: [] # tokens, or their ids, whose rows of the embedding and the head train too; data.added_tokens always do
   modules_to_save: [] # embed_tokens, lm_head or both, to train them in full
 
@@ -89,6 +89,7 @@ train: # the run's length, the batch size, and how a step is computed
 loss: # what training minimizes. val_loss is always the plain cross-entropy.
   z_weight: 0.0 # weight of the z-loss, the square of the log of the softmax's denominator; PaLM has 1e-4
   custom: {} # a function in place of cross-entropy, and its arguments: loss.custom._target_=mine.focal loss.custom.gamma=2
+  balance_over: batch # for a mixture of experts: the balancing loss evens out each step's whole batch, or each sequence
 
 optim: # the optimizer and the learning-rate schedule
   kind: adamw # the optimizer; set by optim=adamw|muon
@@ -103,6 +104,7 @@ optim: # the optimizer and the learning-rate schedule
   momentum: 0.95 # for optim=muon: decay of the hidden matrices' momentum
   weight_decay: 0.1 # weight decay, applied to matrices only
   groups: [] # rate and decay by parameter name; the first match counts: [{match: '*embed*', lr_scale: 2, weight_decay: 0}]
+  router_bias_rate: 1.0e-3 # for a mixture whose routers have a bias: how far it moves in a step, against an expert's load
   grad_clip: 1.0 # largest global gradient norm; 0: no clipping
   custom: {} # another optimizer, and its arguments: optim.custom._target_=torch.optim.SGD optim.custom.momentum=0.9
 
@@ -119,6 +121,7 @@ parallel: # the parallel layout. Data parallelism takes the ranks that tp, cp an
   kind: ddp # the kind of data parallelism; set by parallel=ddp|fsdp|hsdp|zero3
   tp: 1 # tensor-parallel ranks, within one node; includes sequence and loss parallelism
   cp: 1 # context-parallel ranks, which each hold a part of every sequence
+  ep: 1 # for a mixture: data-parallel ranks among which each layer's experts are divided
   pp: 1 # pipeline-parallel ranks
   schedule: 1f1b # the pipeline's schedule: 1f1b or interleaved
   stages_per_rank: 2 # for schedule=interleaved: stages on a rank. More shrink the bubble, and send more activations.

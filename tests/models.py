@@ -26,6 +26,18 @@ FAMILIES = {
     "qwen3_moe": _EXPERTS | {"num_experts": 8, "moe_intermediate_size": 32},
     "smollm3": {"pad_token_id": 1, "no_rope_layer_interval": 2},
 }
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+_GROUPS = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+MIXTURES = {
+    "mixtral": FAMILIES["mixtral"],
+    "qwen3_moe": FAMILIES["qwen3_moe"],
+    "deepseek_v3": _LATENT | _GROUPS | {"first_k_dense_replace": 1, "num_hidden_layers": 3, "num_key_value_heads": 4},
+    "gpt_oss": _WINDOW | _EXPERTS | {"num_local_experts": 4, "intermediate_size": 32},
+}
+# The sizes of Qwen3-30B-A3B
+QWEN3_30B = {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48}
+QWEN3_30B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "norm_topk_prob": True}
+QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "router_aux_loss_coef": 1e-3}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
 
 
@@ -40,7 +52,7 @@ def save_tokenizer(folder, template=CHATML):
 
 
 def save_model(folder, family="llama", **settings):
-    settings = FAMILIES.get(family, {}) | settings
+    settings = (FAMILIES | MIXTURES).get(family, {}) | settings
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 1}
     if family != "gpt2":
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 128}

@@ -86,8 +86,9 @@ class AnomalyDetector:
         """The ranks whose own values were bad before any reduction."""
         targets = batch.targets.chunk(self._dims.cp, -1)[self._dims.context_rank(self._world.rank)]
         loss = float(own_loss) / max(1, int((targets != IGNORE).sum()))
-        # A pipeline's loss says nothing of which stage went wrong.
-        bad = self._engine.meters.went_bad or (self._dims.pp == 1 and not loss < self._ceiling(batch))
+        meters = self._engine.meters
+        is_own_loss = self._dims.pp == 1 and not meters.received_bad  # else another stage or expert may be at fault
+        bad = meters.went_bad or (is_own_loss and not loss < self._ceiling(batch))
         flags = self._world.sum_over_ranks([bad and rank == self._world.rank for rank in range(self._world.size)])
         return [rank for rank, flag in enumerate(flags) if flag]
 

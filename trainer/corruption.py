@@ -3,8 +3,12 @@
 A *share* is one data-parallel rank's part of a batch. A *replay* runs a step's batch once more, with each share on the
 next node, and compares each share's gradients before they are reduced. So one replay covers all ranks. Replicas of the
 weights are compared before each save to shared storage.
+
+A mixture's ranks exchange results within a pass, so an error spreads to all shares. Each such result is compared too,
+and only the first that differs counts. Experts move with the shares if there is another expert group, and else stay.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +29,8 @@ from keepstep.trainer.parallel import checksums
 from keepstep.trainer.parallel.engine import Engine
 from keepstep.trainer.parallel.models import seed_rounding
 
-Checksums = dict[str, list[tuple[list[int], int]]]  # see `messages.Mismatch`
+Results = list[tuple[list[int], int]]  # each time that some work was done: the ranks, and their checksum
+Checksums = dict[str, Results]  # see `messages.Mismatch`
 
 _EXACT = 2**52 - 1  # masks a checksum to the bits that are compared, since checksums are exchanged as float64
 
@@ -39,8 +44,8 @@ class CorruptionDetector:
         self._interval = config.recovery.replay_interval(is_deterministic)
         stored = int(session.progress.loop.get("trusted", session.step))
         self._trusted = max(stored, session.worker.start.trusted_step)  # the last step whose state is trusted
-        shares_on_a_node = max(1, config.resolved.procs_per_node // (dims.tp * dims.cp))
-        self._shift = shares_on_a_node if dims.data >= 2 * shares_on_a_node else 1
+        self._shift = _shift(dims, config.resolved.procs_per_node)
+        self._of_experts: list[bool] = []  # for each result that a pass exchanges
         if dims.replicas > 1:
             session.checkpoints.before_shared_save = self._compare_weights
         if not is_deterministic and config.recovery.replay_share != 0 and not session.worker.start.restarts:
@@ -60,9 +65,9 @@ class CorruptionDetector:
             yield
             return
         passes = {self._shift: self._replay(step, batch, self._shift)}
-        with checksums.of_backward(self._engine.meters.stages, self._world.device) as own:
+        with checksums.of_backward(self._engine.meters, self._world.device) as own:
             yield
-        passes[0] = self._gather(own)
+        passes[0] = self._gather_pass(own)
         is_disputed = step == self._session.worker.start.disputed_step
         if not (is_disputed or self._compared(passes)):
             self._trusted = step if step == self._last_step else step - 1
@@ -105,11 +110,16 @@ class CorruptionDetector:
         return other is None
 
     def _replay(self, step: int, batch: Batch, shift: int) -> list[list[int]]:
-        with checksums.of_backward(self._engine.meters.stages, self._world.device) as sums:
+        with checksums.of_backward(self._engine.meters, self._world.device) as sums:
             self._run(step, self._data.again(batch, shift))
         self._engine.discard()
         self._client.mark("compile" if step == self._session.worker.start.last_saves["memory"][0] + 1 else "step")
-        return self._gather(sums)
+        return self._gather_pass(sums)
+
+    def _gather_pass(self, sums: checksums.OfBackward) -> list[list[int]]:
+        """Each rank's checksums: those of its stages, and then those that it has exchanged."""
+        self._of_experts = [of_experts for _, of_experts in sums.exchanged]
+        return self._gather(torch.stack([*sums.stages.flatten(), *(checksum for checksum, _ in sums.exchanged)]))
 
     def _run(self, step: int, batch: Batch) -> None:
         seed_rounding(self._config.precision, step)
@@ -122,40 +132,58 @@ class CorruptionDetector:
         `passes` maps the shift of the shares in a pass to each rank's checksums.
         """
         dims, stages, found = self._dims, self._config.parallel.stages, Checksums()
-        width = dims.tp * dims.cp  # the ranks that compute one share together
+        for number, of_experts in enumerate(self._of_experts):
+            name = f"exchange {number + 1} of " + ("the experts beside share" if of_experts else "share")
+            by_share = [self._results(passes, share, 0, 2 + number, of_experts) for share in range(dims.data)]
+            found |= {f"{name} {share}": each for share, each in enumerate(by_share) if everything or _differ(each)}
+            if any(map(_differ, by_share)):
+                return found
         order = [(stage, 0, "output") for stage in range(stages)]
         order += [(stage, 1, "gradients") for stage in reversed(range(stages))]
         for share in range(dims.data):
             for stage, column, name in order:
-                results = []
-                for shift, sums in passes.items():
-                    first = (stage % dims.pp * dims.data + (share - shift) % dims.data) * width
-                    ranks = list(range(first, first + width))
-                    own = [sums[rank][2 * (stage // dims.pp) + column] for rank in ranks]
-                    results.append((ranks, xxhash.xxh3_64_intdigest(repr(own).encode())))
-                if everything or len({checksum for _, checksum in results}) > 1:
+                results = self._results(passes, share, stage, column)
+                if everything or _differ(results):
                     found[f"the {name} of share {share}" + (f" in stage {stage}" if stages > 1 else "")] = results
                     if not everything:
                         break
         return found
+
+    def _results(
+        self, passes: dict[int, list[list[int]]], share: int, stage: int, column: int, of_experts: bool = False
+    ) -> Results:
+        """For each pass, the ranks that computed one result of a share, and their checksum."""
+        dims, results = self._dims, []
+        width = dims.tp * dims.cp  # the ranks that compute one share together
+        for shift, sums in passes.items():
+            moved = shift - shift % dims.ep if of_experts else shift
+            first = (stage % dims.pp * dims.data + (share - moved) % dims.data) * width
+            ranks = list(range(first, first + width))
+            own = [sums[rank][2 * (stage // dims.pp) + column] for rank in ranks]
+            results.append((ranks, xxhash.xxh3_64_intdigest(repr(own).encode())))
+        return results
 
     def _compare_weights(self, step: int) -> None:
         dims = self._dims
         if dims.replicas == 1 or not self._ranks_are_alike:
             return
         self._client.mark("saving")
-        sums = self._gather(checksums.of(self._engine.weights(), self._world.device))
-        width, groups = dims.shards * dims.tp, defaultdict(list)
-        for rank, (checksum,) in enumerate(sums):
-            groups[rank // (dims.replicas * width) * width + rank % width].append(([rank], checksum))
-        differing = {
-            f"the weights of shard {shard}" if len(groups) > 1 else "the weights": results
-            for shard, results in groups.items()
-            if len({checksum for _, checksum in results}) > 1
-        }
+        differing = self._differing_replicas("the weights", dims, self._engine.weights())
+        if dims.ep > 1:
+            differing |= self._differing_replicas("the experts", dims.of_experts, self._engine.weights(of_experts=True))
         if differing:
             self._report(step, "weights", differing)
         self._client.mark("step")
+
+    def _differing_replicas(self, name: str, dims: ParallelDims, weights: list[Tensor]) -> Checksums:
+        width, groups = dims.shards * dims.tp, defaultdict(list)
+        for rank, (checksum,) in enumerate(self._gather(checksums.of(weights, self._world.device))):
+            groups[rank // (dims.replicas * width) * width + rank % width].append(([rank], checksum))
+        return {
+            f"{name} of shard {shard}" if len(groups) > 1 else name: results
+            for shard, results in groups.items()
+            if _differ(results)
+        }
 
     def _report(self, step: int, what: Literal["gradients", "weights"], found: Checksums) -> None:
         """Reports a mismatch, which ends the attempt.
@@ -187,3 +215,15 @@ class CorruptionDetector:
     def _announce(self, text: str) -> None:
         if self._world.rank == 0:
             self._client.event("unchecked", text)
+
+
+def _shift(dims: ParallelDims, procs_per_node: int) -> int:
+    """How far a replay moves the shares: to another node if it can, and by whole expert groups if there are several."""
+    on_a_node = max(1, procs_per_node // (dims.tp * dims.cp))
+    group = 1 if dims.ep == dims.data else dims.ep
+    far = math.lcm(on_a_node, group)
+    return far if dims.data >= 2 * far else group
+
+
+def _differ(results: Results) -> bool:
+    return len({checksum for _, checksum in results}) > 1

@@ -1,7 +1,6 @@
 """A step's metrics for a mixture of experts: the load-balancing loss, and how evenly the experts were chosen."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,28 +8,21 @@ from torch import Tensor
 
 from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.data.batches import Batch
-from keepstep.trainer.external.wrapper import ExternalModel
-from keepstep.trainer.parallel.engine import Engine
+from keepstep.trainer.parallel.routers import Routers
 from keepstep.world import World
 
 
 class ExpertMetrics:
-    def __init__(self, survey: Survey | None, tp: int, engine: Engine, world: World) -> None:
-        self._model, self._survey = engine.model, survey or Survey()
+    def __init__(self, survey: Survey | None, tp: int, routers: Routers, world: World) -> None:
+        self._routers, self._survey = routers, survey or Survey()
         self._counts = world.rank % tp == 0  # a tensor group's ranks are alike, so only one counts
-        self.own: Tensor | list[float] = []  # this rank's summed balancing loss, then each router's count by expert
 
-    @contextmanager
-    def measuring(self) -> Iterator[None]:
-        """Sets `own` from the forward passes that run inside this context."""
-        if not (isinstance(self._model, ExternalModel) and self._survey.experts):
-            yield
-            return
-        passes: list[Tensor] = []
-        self._model.routing = passes
-        yield
-        self._model.routing = None
-        self.own = torch.stack(passes).sum(0) * self._counts
+    def own(self) -> Tensor | list[float]:
+        """This rank's summed balancing loss in the last step, and then each layer's count by expert."""
+        if not self._survey.experts:
+            return []
+        loads = self._routers.loads.flatten().double()
+        return torch.cat([loads.new_zeros(1) + self._routers.loss, loads]) * self._counts
 
     def report(self, batch: Batch, sums: Sequence[float]) -> dict[str, float]:
         """The metrics, from `own` summed over the ranks. An expert with an even share of tokens has a load of 1."""

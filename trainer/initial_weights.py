@@ -12,7 +12,7 @@ from keepstep.run.storage import Waiter
 from keepstep.trainer.config import Config
 from keepstep.trainer.external import building, random_weights
 from keepstep.trainer.external.source import Source
-from keepstep.trainer.model import lora, pretrained
+from keepstep.trainer.model import frozen_fp8, lora, pretrained
 from keepstep.trainer.model.init import initialize
 
 
@@ -29,7 +29,7 @@ def fill(shards: Iterable[TensorShard], config: Config, waiter: Waiter | None = 
         if is_new_decoder or (has_adapter and shard.name.endswith(lora.TENSORS)):
             initialize(shard, config.run.seed, model.n_layers, model.init_std)
         elif shard.box.volume:
-            to_read[shard.name.removeprefix(WEIGHTS)].append(shard)
+            to_read[shard.name.removeprefix(WEIGHTS).removesuffix(frozen_fp8.SCALE)].append(shard)
     for name, whole in read(config, to_read.keys(), waiter):
         for shard in to_read[name]:
             pretrained.copy_into(shard, whole)

@@ -29,7 +29,7 @@ def train(config: Config, engine: Engine, session: Session, data: Batches, kerne
     evaluator, best = Evaluator(config, engine, data, worker), BestStep(config, session)
     monitor = Monitor(config.monitor, config.flops_per_token, config.data.seq_len, worker)
     mix = MixMetrics(held_out.names_by_fingerprint(config), bool(config.data.stages), dims.tp, engine, worker)
-    experts = ExpertMetrics(config.resolved.survey, dims.tp, engine, world)
+    experts = ExpertMetrics(config.resolved.survey, dims.tp, engine.routers, world)
 
     target_met = None
     # An attempt may have died after saving a step that met the target loss, but before reporting that.
@@ -46,7 +46,7 @@ def train(config: Config, engine: Engine, session: Session, data: Batches, kerne
         position = batch.draw.after
         detector.retry_if_suspect(step, batch, data)
 
-        with corruption.checking(step, batch), mix.measuring(batch), experts.measuring():
+        with corruption.checking(step, batch), mix.measuring(batch):
             seed_rounding(config.precision, step)
             own_loss = engine.backward(batch)
 
@@ -55,7 +55,7 @@ def train(config: Config, engine: Engine, session: Session, data: Batches, kerne
         # All ranks have the same norm, so the sum takes only rank 0's.
         norm = engine.update(lr) * float(world.rank == 0)
 
-        loss_sum, grad_norm, *sums = session.all_reduce(own_loss, norm, mix.own_losses, experts.own)
+        loss_sum, grad_norm, *sums = session.all_reduce(own_loss, norm, mix.own_losses, experts.own())
         source_sums, expert_sums = sums[: len(mix.own_losses)], sums[len(mix.own_losses) :]
         loss, times = loss_sum / batch.tokens, stopwatch.lap()
         detector.check(step, batch, own_loss, loss, grad_norm, times)
@@ -71,7 +71,7 @@ def train(config: Config, engine: Engine, session: Session, data: Batches, kerne
             target_met = evaluator.target_met(metrics)
             best.consider(step, metrics)
 
-        session.remember(position.plain() | best.plain() | corruption.plain())
+        session.remember(position.plain() | best.plain() | corruption.plain() | engine.routers.plain())
         session.end_step(samples=position.samples, last=step == end.step or target_met is not None, **metrics)
 
     session.finish(final=session.step >= end.step or target_met is not None, target_met=target_met)

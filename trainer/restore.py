@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from keepstep.run.storage import Waiter
 from keepstep.session import WorkerContext
 from keepstep.trainer import initial_weights
 from keepstep.trainer.config import Config
+from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.data import order
 from keepstep.trainer.data.batches import Batches
 from keepstep.trainer.external.wrapper import ExternalModel
@@ -36,7 +38,7 @@ class OwnState:
         listing, readers = open_for(self._engine.state(), client, self._worker.run.secret())
         if compiles_before_loading(config, self._worker.world.device):
             self._compile_while_preparing(readers)
-        load.fill(self._engine.state(), readers)
+        load.fill(_saved(config, self._engine.state(), listing.loop), readers)
         report(readers, client)
         position = client.waiter.retry("reading the data", partial(order.stored, listing, config), storage.MISTAKES)
         return Progress(listing.step, listing.samples, listing.updates, listing.loop | position.plain())
@@ -71,14 +73,17 @@ def initial_state(config: Config, run: RunFolder, waiter: Waiter, shards: list[T
     if not config.run.init_from:
         first_weights(config, shards, waiter)
         return Progress(loop=order.Position().plain())
-    parent = parent_state(run, waiter, shards, config.run.init_optimizer)
+    parent = parent_state(config, run, waiter, shards, config.run.init_optimizer)
     position = waiter.retry("reading the data", partial(order.of_branch, parent, config), storage.MISTAKES)
     return Progress(0, position.samples, parent.updates if config.run.init_optimizer else 0, position.plain())
 
 
-def parent_state(run: RunFolder, waiter: Waiter, shards: list[TensorShard], with_optimizer: bool) -> Manifest:
+def parent_state(
+    config: Config, run: RunFolder, waiter: Waiter, shards: list[TensorShard], with_optimizer: bool
+) -> Manifest:
     """Fills the shards from the checkpoint of run.init_from."""
     parent = waiter.retry(f"reading {run.init}", partial(manifest.read, run.init))
+    shards = _saved(config, shards, parent.loop)
     load.fill(shards if with_optimizer else _weights(shards), Reader.of_folder(run.init, parent, waiter))
     return parent
 
@@ -92,7 +97,14 @@ def load_frozen(config: Config, engine: Engine, waiter: Waiter | None = None) ->
 
 
 def first_weights(config: Config, shards: list[TensorShard], waiter: Waiter | None = None) -> None:
-    initial_weights.fill(_weights(shards), config, waiter)
+    initial_weights.fill(_weights(_saved(config, shards, {})), config, waiter)
+
+
+def _saved(config: Config, shards: list[TensorShard], loop: dict[str, Any]) -> list[TensorShard]:
+    """Leaves out the routers' biases, unless a checkpoint has them. `load_frozen` has given them their first values."""
+    survey = config.resolved.survey or Survey()
+    absent = {WEIGHTS + name for name in survey.biases.keys() - set(survey.biases_in(loop))}
+    return [shard for shard in shards if shard.name not in absent]
 
 
 def _weights(shards: list[TensorShard]) -> list[TensorShard]:

@@ -1,5 +1,6 @@
 """What the built-in trainer's workers run: its engine, session and loop."""
 
+import math
 from functools import partial
 
 import torch
@@ -43,9 +44,8 @@ def _train(config: Config, worker: WorkerContext) -> None:
     restore.load_frozen(config, engine, worker.client.waiter)
     if config.resolved.eval_only:
         return _evaluate_only(config, engine, worker)
-    settings = saving.settings(
-        config, _state_values(config, engine), with_regions=config.parallel.tp * config.parallel.pp > 1
-    )
+    with_regions = config.parallel.tp * config.parallel.pp * config.parallel.ep > 1
+    settings = saving.settings(config, _state_values(config, engine), with_regions=with_regions)
     session = Session(worker, engine, settings, engine.meters.stopwatch)
     initialize = partial(restore.initial_state, config, worker.run, worker.client.waiter)
     data = Batches(config, world, worker.client.waiter)
@@ -59,16 +59,17 @@ def _train(config: Config, worker: WorkerContext) -> None:
 
 def _state_values(config: Config, engine: Engine) -> int:
     """The number of values in a checkpoint, over all ranks."""
+    biases = sum(math.prod(shard.shape) for shard in engine.routers.state())
     if not config.optim.custom:
-        return config.checkpoint_bytes // 4
+        return config.checkpoint_bytes // 4 + biases
     kinds = {shard.name.partition("/")[0] for shard in engine.state()}  # the weights, and the optimizer's moments
-    return len(kinds) * config.trained_parameters
+    return len(kinds) * config.trained_parameters + biases
 
 
 def _evaluate_only(config: Config, engine: Engine, worker: WorkerContext) -> None:
     """For `keepstep eval`: evaluates the checkpoint of run.init_from, and saves nothing."""
     client = worker.client
-    parent = restore.parent_state(worker.run, client.waiter, engine.state(), with_optimizer=False)
+    parent = restore.parent_state(config, worker.run, client.waiter, engine.state(), with_optimizer=False)
     engine.restored(0)
     client.send(messages.StateLoaded(tiers=[], problems=[]))
     client.mark("evaluation")

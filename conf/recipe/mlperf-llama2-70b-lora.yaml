@@ -2,6 +2,7 @@
 # Llama 2 70B LoRA with the settings and target of MLPerf Training v4.1 (mlcommons/training_policies), on 8 H100s.
 # Give it GovReport's training and validation splits as data.path and data.val_path, in prompt/completion rows.
 # MLPerf adapts one fused QKV layer, and this adapts q, k and v separately, so it is not a valid submission.
+# It also takes precision=fp8, which halves the frozen weights, and parallel.tp up to 8.
 # NOT RUN at this size, nor on any GPU.
 defaults:
   - override /model: pretrained

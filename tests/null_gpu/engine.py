@@ -1,11 +1,13 @@
 """Steps the built-in engine on the stand-in, as one rank of a world of any size, and says what it asked of the GPU."""
 
+import json
 import math
 import multiprocessing
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -14,7 +16,8 @@ from keepstep import world as worlds
 from keepstep.launch.submit import compose
 from keepstep.trainer.config import Resolved, dims
 from keepstep.trainer.data.batches import Batch
-from keepstep.trainer.parallel import engines
+from keepstep.trainer.external import survey
+from keepstep.trainer.parallel import engines, experts
 from tests import null_gpu
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -51,8 +54,18 @@ def configure(overrides, ranks=None):
     )
 
 
+def with_settings(config, settings):
+    """For a model of transformers with this config.json."""
+    model = replace(config.model, vocab_size=settings.get("vocab_size", 257))
+    config = replace(config, model=model, resolved=replace(config.resolved, transformers_config=json.dumps(settings)))
+    return replace(config, resolved=replace(config.resolved, survey=survey.take(config)[0]))
+
+
 def expected_syncs(config):
     """The host syncs of a step. keepstep has one, and DeepSpeed adds its own."""
+    if config.parallel.ep > 1:  # one for each layer in each forward pass. The later micro-batches are routed ahead.
+        passes = min(dims.passes(config, config.ranks), _MOST_PASSES)
+        return 1 + config.resolved.survey.sizes["n_layers"] * (2 * passes - 1)
     if config.parallel.kind != "zero3":
         return 1
     if config.parallel.offload_optimizer:
@@ -91,6 +104,7 @@ def _steps(config, rank, packed, variables):
     store = _LoneStore()  # torch keeps no reference to its Python half
     dist.init_process_group("nccl", store=store, rank=rank, world_size=config.ranks)
     world = worlds.World(rank, config.ranks, device)
+    experts.read_sizes = partial(_even_sizes, config, experts.read_sizes)
     engine = engines.build(config, world)
     engine.restored(0)
     batch = _batch(config, device, packed)
@@ -123,6 +137,12 @@ def _steps(config, rank, packed, variables):
         late_graphs=late_graphs,
         graph_cache=graph_cache,
     )
+
+
+def _even_sizes(config, read_sizes, sizes):
+    """The stand-in computes no counts, so every rank gets its share of the rows."""
+    rows = dims.micro_batch(config) * config.data.seq_len * config.resolved.survey.experts_per_token
+    return [[rows // len(each)] * len(each) for each in read_sizes(sizes)]
 
 
 def _operators(profile):

@@ -1,13 +1,9 @@
 """Each layout and precision on the stand-in, as one rank of a larger world."""
 
-import json
-from dataclasses import replace
-
 import pytest
 
 from keepstep.trainer.config import dims
-from keepstep.trainer.external import survey
-from tests.null_gpu.engine import configure, expected_syncs, steps
+from tests.null_gpu.engine import configure, expected_syncs, steps, with_settings
 
 pytestmark = pytest.mark.null_gpu
 
@@ -35,6 +31,7 @@ SLOW = pytest.mark.slow
         ("parallel=fsdp precision=nvfp4", 8, 0, 1),
         ("parallel=fsdp parallel.cp=2 optim=muon loss.z_weight=1e-4", 16, 3, 2),
         ("adapter=qlora", 1, 0, 0),
+        ("adapter=lora adapter.dropout=0.1 parallel=fsdp parallel.tp=2 precision=fp8", 8, 0, 3),
         ("adapter=lora adapter.dropout=0.1 parallel=fsdp", 8, 0, 1),
     ],
 )
@@ -97,6 +94,9 @@ def test_the_mask_of_32k_packed_tokens_takes_next_to_no_memory():
         pytest.param("parallel=fsdp parallel.tp=2 precision=fp8 train.recompute=selective", 8, "h100", marks=SLOW),
         pytest.param("parallel=zero3", 8, "h100", marks=SLOW),
         pytest.param("adapter=qlora adapter.dropout=0.1", 1, "h100", marks=SLOW),
+        pytest.param(
+            "adapter=lora parallel=fsdp parallel.tp=2 precision=fp8 train.recompute=full", 8, "h100", marks=SLOW
+        ),
         pytest.param("parallel=fsdp precision=mxfp8", 8, "h100", marks=SLOW),
         pytest.param("parallel=fsdp precision=nvfp4", 8, "h100", marks=SLOW),
         pytest.param("parallel=fsdp precision=mxfp8", 8, "b200", marks=SLOW),
@@ -118,6 +118,9 @@ def test_only_the_first_step_compiles_and_a_restart_finds_it_all_cached(layout, 
     ("family", "layout"),
     [
         ("mixtral", "parallel=fsdp optim=muon train.compile=false"),
+        ("mixtral", "parallel=fsdp parallel.ep=4 train.recompute=full train.compile=false"),
+        pytest.param("qwen3_moe", "parallel.ep=8 train.micro_batch=4", marks=SLOW),
+        pytest.param("qwen3_moe", "parallel=ddp", marks=SLOW),
         pytest.param("gemma2", "parallel=ddp train.compile=false", marks=SLOW),
         pytest.param("olmo2", "parallel=ddp data.seq_len=512", marks=SLOW),
         pytest.param("olmo2", "parallel=zero3 train.compile=false", marks=SLOW),
@@ -128,8 +131,7 @@ def test_a_model_of_transformers_steps_and_compiles_only_once(family, layout):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
     sizes |= {"model_type": family, "num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
     config = configure(f"model=transformers model.init=random train.global_batch=64 precision=bf16 {layout}", 8)
-    config = replace(config, resolved=replace(config.resolved, transformers_config=json.dumps(sizes)))
-    config = replace(config, resolved=replace(config.resolved, survey=survey.take(config)[0]))
+    config = with_settings(config, sizes)
     found = steps(config)
     assert found.late_graphs == 0 and found.fuses_attention == (family != "gemma2")
     masks = 2 if family == "gemma2" else 0  # for each of its own, transformers looks whether a pass has packed samples

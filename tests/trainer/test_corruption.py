@@ -26,14 +26,15 @@ def detector_of(config, engine, world, sent):
     return detector
 
 
-def three_steps(world, config, wrong_rank):
+def three_steps(world, config, wrong_rank, block=-1):
     """A clean step, one with a wrong output, and one with a wrong gradient. Returns the reports."""
     engine, sent = fresh(world, config), []
     detector, data = detector_of(config, engine, world, sent), Batches(config, world)
-    block = engine.model.blocks[-1]
+    block = engine.model.blocks[block]
 
     def spoil_gradient(_, __, out):
-        (out[0] if isinstance(out, tuple) else out).register_hook(lambda gradient: gradient * 1.01)
+        if torch.is_grad_enabled():
+            (out[0] if isinstance(out, tuple) else out).register_hook(lambda gradient: gradient * 1.01)
 
     for step, fault in enumerate((None, flip_low_bits, spoil_gradient), 1):
         batch = data.batch(12 * step, 0)

@@ -133,6 +133,7 @@ class Train(launch.Train):
 class Loss:
     z_weight: NonNegative = 0.0
     custom: Call = field(default_factory=dict)
+    balance_over: Literal["batch", "sequence"] = "batch"
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,7 @@ class Optim:
     kind: Literal["adamw", "muon"] = "adamw"
     momentum: BelowOne = 0.95
     groups: list[Group] = field(default_factory=list)
+    router_bias_rate: NonNegative = 1e-3
 
 
 @dataclass(frozen=True)
@@ -181,14 +183,19 @@ class Parallel:
     shards: Count | None = None
     offload_optimizer: bool = False
     cp: Count = 1
+    ep: Count = 1
 
     @property
     def interleaved(self) -> bool:
         return self.pp > 1 and self.schedule == "interleaved"
 
     @property
+    def is_plain_ddp(self) -> bool:
+        return self.kind == "ddp" and self.tp == self.cp == self.pp == self.ep == 1
+
+    @property
     def label(self) -> str:
-        sizes = {"cp": self.cp, "tp": self.tp, "pp": self.pp}
+        sizes = {"ep": self.ep, "cp": self.cp, "tp": self.tp, "pp": self.pp}
         return " x ".join([self.kind, *(f"{name} {size}" for name, size in sizes.items() if size > 1)])
 
     @property
@@ -282,7 +289,8 @@ class Config(LaunchConfig):
     def flops_per_token(self) -> int:
         """Training FLOPs per token, as the PaLM paper counts them.
 
-        Each matmul weight costs 6 (4 if frozen), and attention is added. Recomputation is not counted.
+        Each matmul weight costs 6 (4 if frozen), and attention is added. Recomputation is not counted, nor are the
+        experts that a token does not use.
         """
         if survey := self.resolved.survey:
             weights, attention_width = survey.active, survey.attention_width
@@ -291,7 +299,9 @@ class Config(LaunchConfig):
             weights = model.n_layers * model.block_parameters + model.vocab * model.dim
             attention_width = model.n_layers * model.n_heads * model.head_dim
         attention = 12 * attention_width * self.data.seq_len
-        return attention + (6 * weights if self.adapter.kind == "none" else 4 * weights + 6 * self.trained_parameters)
+        if self.adapter.kind == "none":
+            return attention + 6 * weights
+        return attention + 4 * weights + 6 * (self.trained_parameters - (survey.idle_trained if survey else 0))
 
     @property
     def draws_noise(self) -> bool:

@@ -19,7 +19,8 @@ class ParallelDims:
     """The sizes of the device mesh, outermost first. `tp` is innermost, since neighbouring ranks share a node.
 
     `cp` is not a separate dimension of the mesh. Within the replicas x shards ranks, each run of `cp` neighbours forms
-    a context-parallel group, which splits the same sequences between its ranks.
+    a context-parallel group, which splits the same sequences between its ranks. Likewise each run of `ep` neighbours
+    forms an expert group, and the experts have a mesh of their own over the same ranks: `of_experts`.
     """
 
     pp: int
@@ -27,14 +28,21 @@ class ParallelDims:
     shards: int
     tp: int
     cp: int = 1
+    ep: int = 1
 
     @classmethod
     def of(cls, config: Config, ranks: int | None = None) -> "ParallelDims":
-        """The mesh for `ranks`, which may be fewer than the config planned."""
+        """The mesh for `ranks`, which may be fewer than the config planned. Expert groups shrink to divide them."""
         p = config.parallel
         data = (ranks or config.ranks) // (p.tp * p.pp)
         shards = data if p.kind in ("fsdp", "zero3") else _fixed_shards(config)
-        return cls(p.pp, data // shards, shards, p.tp, p.cp)
+        return cls(p.pp, data // shards, shards, p.tp, p.cp, math.gcd(p.ep, data))
+
+    @property
+    def of_experts(self) -> "ParallelDims":
+        """The experts' mesh, in which an expert group takes the place of a tensor group."""
+        shards = self.shards // math.gcd(self.shards, self.ep)
+        return ParallelDims(1, self.data // (shards * self.ep), shards, self.ep)
 
     @property
     def data(self) -> int:
@@ -57,7 +65,7 @@ def _fixed_shards(config: Config) -> int:
 
 def fewest_procs(config: Config) -> int:
     """The fewest workers on each node that the parallel layout needs."""
-    groups = config.parallel.pp * math.lcm(config.parallel.shards or 1, config.parallel.cp)
+    groups = config.parallel.pp * math.lcm(config.parallel.shards or 1, config.parallel.cp, config.parallel.ep)
     return config.parallel.tp * groups // math.gcd(groups, config.launcher.nodes)
 
 

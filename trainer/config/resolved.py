@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from keepstep.launch.config import resolved
 
@@ -23,7 +24,7 @@ class Survey:
     # The factor applied to the head's output before the soft cap. None if the logits are computed in another way.
     logit_scale: float | None = None
     logit_cap: float | None = None
-    experts: int = 0  # the experts that a router chooses among; 0 if the model does not return router logits
+    experts: int = 0  # the experts that a router chooses among; 0 if their choices cannot be seen
     experts_per_token: int = 0
     balance_weight: float = 0.0
     autocast_linears: list[str] = field(default_factory=list)  # the entries of `linears` that always run under autocast
@@ -31,6 +32,15 @@ class Survey:
     head_size: int = 0
     # The model's operators that have no deterministic GPU kernel.
     nondeterministic: list[str] = field(default_factory=list)
+    has_standard_experts: bool = False  # if so, `external.experts` runs them, and they can be divided or adapted
+    biases: dict[str, int] = field(default_factory=dict)  # the routers' biases that train, each with its experts' index
+    idle_trained: int = 0  # the number of trained parameters in the experts that a token does not use
+    in_experts: int = 0  # the number of parameters in the stacks of experts, without adapters
+    sizes: dict[str, int] = field(default_factory=dict)  # for the planner: keys of `model` for a decoder of like work
+
+    def biases_in(self, loop: dict[str, Any]) -> list[str]:
+        """The biases that a checkpoint holds, by its manifest's `loop`. Those of release 0.1.0 hold none."""
+        return list(self.biases) if loop.get("router_biases") else []
 
 
 @dataclass(frozen=True)

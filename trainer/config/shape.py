@@ -162,13 +162,19 @@ class Adapter:
     tokens: list[int | Line] = field(default_factory=list)  # ids, once the config is resolved
     modules_to_save: list[Literal["embed_tokens", "lm_head"]] = field(default_factory=list)
 
-    def check_fits(self, linears: Sequence[tuple[str, int]]) -> None:
+    def check_fits(self, linears: Sequence[tuple[str, int]], has_experts: bool = False) -> None:
         """Refuses an adapter that does not fit a model's linear layers, each given by its name and input width."""
-        names = dict(linears)
+        names = [*dict(linears), *(["experts"] if has_experts else [])]
         if not self.targets or set(self.targets) - {"all", *names}:
             raise UserError(f"adapter.targets must be all, or some of this model's {', '.join(names)}.")
         if self.kind == "qlora" and (odd := [width for _, width in linears if width % 64]):
             raise UserError(f"NF4 takes widths in multiples of 64, and this model has {odd[0]}. Try adapter=lora.")
+
+    def check_parts(self, widths: Sequence[int], tp: int) -> None:
+        """Refuses QLoRA if tensor parallelism would cut a block of NF4. `widths` are the inputs that it divides."""
+        if self.kind == "qlora" and (odd := [width for width in widths if width % (64 * tp)]):
+            problem = f"NF4 takes widths in multiples of 64, and parallel.tp={tp} leaves a rank {odd[0] // tp}"
+            raise UserError(f"{problem}. Try adapter=lora, or parallel.tp={math.gcd(tp, *(w // 64 for w in widths))}.")
 
     def whole_tables(self, model: Model) -> list[str]:
         """The tables (embedding and head) that train in full. A tied model has only the embedding."""
@@ -184,6 +190,10 @@ class Adapter:
 
     def adapts(self, layer: str) -> bool:
         return self.kind != "none" and ("all" in self.targets or layer in self.targets)
+
+    @property
+    def adapts_experts(self) -> bool:
+        return "experts" in self.targets
 
     def tensors(self, model: Model) -> Shapes:
         """The shapes of all trained tensors. `NAME_rows.delta` is added to the rows of `tokens` in the table NAME."""

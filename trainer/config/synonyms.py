@@ -52,6 +52,7 @@ _NAMES = {
     "eval.max_samples": "max_eval_samples",
     "parallel.tp": "tensor_parallel_size tensor_model_parallel_size tensor_parallel_degree",
     "parallel.cp": "context_parallel_size context_parallel_degree sequence_parallel_degree",
+    "parallel.ep": "expert_parallel_size expert_model_parallel_size expert_parallel_degree",
     "parallel.pp": "pipeline_parallel_size pipeline_model_parallel_size pipeline_parallel_degree",
     "checkpoint.shared.every": "save_steps save_interval checkpoint_interval",
     "checkpoint.shared.keep": "save_total_limit keep_latest_k",

@@ -45,10 +45,16 @@ class Batch:
     source_tokens: dict[str, int] = field(default_factory=dict)
     row_sources: list[str] = field(default_factory=list)  # likewise, the source of each of this rank's sequences
     seed: int | None = None  # seeds torch's generator for an external model; derived from this rank's samples
+    shift: int = 0  # this rank has the share of the data-parallel rank that is so many places after it
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.inputs, self.targets, self.positions, self.noise
+
+    def without_first(self) -> "Batch":
+        """The batch without its first micro-batch."""
+        rest: dict[str, Any] = {name: value[1:] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **rest)
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -162,7 +168,8 @@ class Batches:
             return self._sources[source.data], index
 
         passes = dims.passes(self._config, self._ranks, len(chosen))
-        batch = replace(self._from_storage(partial(self._read, find, chosen, passes, self._packed, shift)), draw=draw)
+        batch = self._from_storage(partial(self._read, find, chosen, passes, self._packed, shift))
+        batch = replace(batch, draw=draw, shift=shift)
         if len(self._sources) > 1:
             rows = [phase.find(sample)[0].data for sample in self._share(chosen, shift)]
             batch = replace(batch, row_sources=rows, source_tokens=self._from_storage(partial(self._count, draw)))

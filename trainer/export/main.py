@@ -44,13 +44,21 @@ def export(
     refuse_used(out)
     if is_adapter and earlier:
         raise UserError("The mean of several adapters' factors is not the mean of their updates. Add --merge.")
-    checkpoints = [Reader.of_folder(folder, manifest.read(folder)) for folder in (*earlier, checkpoint)]
+    listings = {folder: manifest.read(folder) for folder in (*earlier, checkpoint)}
+    checkpoints = [Reader.of_folder(folder, listing) for folder, listing in listings.items()]
     if check:
         hf_import.quietly()
 
-    exporter = ExternalExporter(run, config) if config.model.is_external else DecoderExporter(run, config)
+    exporter: ExternalExporter | DecoderExporter
+    if survey := config.resolved.survey:
+        biases = min((survey.biases_in(listing.loop) for listing in listings.values()), key=len)
+        exporter = ExternalExporter(run, config, biases)
+    else:
+        exporter = DecoderExporter(run, config)
     read_base = partial(initial_weights.read, config)
     weights = Weights(checkpoints, config.adapter, exporter.trained, exporter.quantized, read_base, torch_dtype)
+    if isinstance(exporter, ExternalExporter):
+        weights = replace(weights, transposed=exporter.transposed)
     with drafting(out) as draft:
         if is_adapter:
             # The adapter is checked in fp32, so that rounding cannot hide a bug. PEFT applies QLoRA's adapter to the

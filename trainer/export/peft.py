@@ -20,6 +20,21 @@ def factors_in(trained: dict[str, Tensor]) -> Factors:
     return {layer: (trained[f"{layer}.lora_A"], trained[f"{layer}.lora_B"]) for layer in layers}
 
 
+def of_experts(factors: Factors, parameters: dict[str, list[str]]) -> tuple[dict[str, Any], Factors]:
+    """The experts' settings and factors as PEFT has them. `parameters` lists those of each experts module, in order.
+
+    PEFT wraps the module once for each adapted stack, the first innermost, and joins all experts' factors.
+    """
+    targets, joined = [], Factors()
+    for path, names in parameters.items():
+        stacks = [f"{path}.{name}" for name in names if f"{path}.{name}_adapter" in factors]
+        for depth, stack in enumerate(reversed(stacks)):
+            a, b = factors[f"{stack}_adapter"]
+            joined[path + ".base_layer" * depth] = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1).contiguous()
+        targets += stacks
+    return {"target_parameters": targets, "lora_dropout": 0.0}, joined  # it refuses these together with dropout
+
+
 def write(
     folder: Path,
     config: Config,

@@ -22,6 +22,7 @@ class Weights:
     quantized: Container[str]  # the frozen weights that QLoRA has rounded to NF4
     read_base: Callable[[Collection[str]], Iterator[tuple[str, Tensor]]]  # yields the frozen weights that are named
     dtype: torch.dtype
+    transposed: Container[str] = ()  # the experts modules whose stacks have the shape (experts, inputs, outputs)
 
     def read(self, shapes: Shapes) -> dict[str, Tensor]:
         tensors = {name: torch.empty(shape, dtype=self.dtype) for name, shape in shapes.items()}
@@ -53,10 +54,13 @@ class Weights:
         layer, adapter = name.removesuffix(".weight"), self.adapter
         if name in self.quantized:
             weight = nf4.dequantize(nf4.quantize(weight), torch.float32)
-        if f"{layer}.lora_A" in self.trained:
+        factors = layer if weight.ndim < 3 else f"{name}_adapter"
+        if f"{factors}.lora_A" in self.trained:
+            by_outputs = weight.mT if name.rpartition(".")[0] in self.transposed else weight
+            add_product = by_outputs.addmm_ if weight.ndim < 3 else by_outputs.baddbmm_
             for readers in self.checkpoints:
-                a, b = (self._read_trained(f"{layer}.{factor}", readers) for factor in ("lora_A", "lora_B"))
-                weight.addmm_(b, a, alpha=adapter.alpha / adapter.rank / len(self.checkpoints))
+                a, b = (self._read_trained(f"{factors}.{factor}", readers) for factor in ("lora_A", "lora_B"))
+                add_product(b, a, alpha=adapter.alpha / adapter.rank / len(self.checkpoints))
         if (rows := f"{layer}_rows.delta") in self.trained:
             delta = torch.empty(self.trained[rows])
             self._fill_with_mean({rows: delta})

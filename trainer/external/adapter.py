@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from keepstep.trainer.config import Adapter, Precision
+from keepstep.trainer.config import Adapter, Config
 from keepstep.trainer.external.wrapper import ExternalModel
 from keepstep.trainer.model import lora
 
@@ -17,14 +17,19 @@ class Adapted(lora.Adapted):
         return super().forward(x, noise)
 
     def dropout_mask(self, x: Tensor, noise: Tensor | None) -> Tensor | None:
-        return torch.rand(x.shape, device=x.device) >= self.dropout if self.training and self.dropout else None
+        if not (self.training and self.dropout):
+            return None
+        return torch.rand(*x.shape[:-1], self.in_features, device=x.device) >= self.dropout
 
 
-def adapt(model: ExternalModel, linears: list[str], adapter: Adapter, precision: Precision) -> None:
+def adapt(model: ExternalModel, linears: list[str], config: Config) -> None:
     """Freezes the model and adds the adapter. `linears` names the layers that may be replaced."""
+    adapter = config.adapter
     if adapter.kind != "none":
-        lora.freeze(model, precision, but=whole_tables(model, adapter).values())
-        lora.replace_linears(model.blocks, linears, adapter, Adapted)
+        lora.freeze(model, config.precision, but=whole_tables(model, adapter).values())
+        lora.replace_linears(model.blocks, linears, config, Adapted)
+    for layer in model.experts if adapter.adapts_experts else ():
+        layer.adapt(adapter)
 
 
 def whole_tables(model: ExternalModel, adapter: Adapter) -> dict[str, nn.Module]:

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from keepstep.errors import UserError
 from keepstep.trainer.config import Config, Model
-from keepstep.trainer.external import adapter
+from keepstep.trainer.external import adapter, routing
 from keepstep.trainer.external.wrapper import ExternalModel
 from keepstep.trainer.model import hf_import, stored
 from keepstep.trainer.model.loss import objective
@@ -34,7 +34,7 @@ def wrapped(config: Config) -> ExternalModel:
     for name, weight in model.weights().items():
         if f"{name}.".startswith(tuple(f"{path}." for path in survey.unused)):
             weight.requires_grad_(False)
-    adapter.adapt(model, survey.linears, config.adapter, config.precision)
+    adapter.adapt(model, survey.linears, config)
     return model
 
 
@@ -182,7 +182,9 @@ def _of_transformers(config: Config, options: dict[str, str]) -> Any:
     if config.resolved.survey and config.resolved.survey.attention:
         options = {"attn_implementation": config.resolved.survey.attention} | options
     trust = config.model.trust_remote_code
-    return AutoModelForCausalLM.from_config(described, dtype=torch.float32, trust_remote_code=trust, **options)
+    built = AutoModelForCausalLM.from_config(described, dtype=torch.float32, trust_remote_code=trust, **options)
+    routing.turn_biases_into_buffers(built)
+    return built
 
 
 def _custom(model: Model, seq_len: int) -> nn.Module:

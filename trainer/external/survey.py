@@ -11,7 +11,7 @@ from keepstep.errors import UserError
 from keepstep.trainer.config import Adapter, Config, Model, Precision
 from keepstep.trainer.config.dims import FP8_WIDTH
 from keepstep.trainer.config.resolved import Survey
-from keepstep.trainer.external import building, plan, trial
+from keepstep.trainer.external import building, experts, plan, routing, trial
 from keepstep.trainer.external.adapter import why_only_merged
 from keepstep.trainer.external.source import Source
 from keepstep.trainer.external.wrapper import ExternalModel
@@ -39,9 +39,11 @@ def take(config: Config) -> tuple[Survey, list[str]]:
         problem = "torch cannot compile a recomputed block whose router's logits transformers records"
         print(f"Warning: with train.recompute, this mixture's blocks are not compiled: {problem}.", file=sys.stderr)
     linears = _linears(bare, survey)
-    _check_adapter(config.adapter, str(config.model.source), bare, linears)
+    _check_adapter(config.adapter, str(config.model.source), survey, bare, linears)
     if config.parallel.tp > 1:
         plan.check(bare, config.parallel.tp, str(config.model.source))
+        by_inputs = [module.get_submodule(path) for path, style in plan.styles(bare).items() if style in plan.BY_INPUTS]
+        config.adapter.check_parts([layer.weight.shape[1] for layer in by_inputs], config.parallel.tp)
     survey = replace(survey, narrow=_fp8_layers(config.precision, config.parallel.tp, bare, linears))
 
     model = building.wrapped(replace(config, resolved=replace(config.resolved, survey=survey)))
@@ -56,9 +58,15 @@ def take(config: Config) -> tuple[Survey, list[str]]:
         parameters=sum(weight.numel() for weight in bare.parameters()),
         trained=sum(trained.values()),
         hidden=sum(trained.get(name, 0) for name in model.hidden_matrices()),
-        active=_active_weights(bare, config.model.vocab, survey.experts_per_token),
+        active=_active_weights(bare, config.model.vocab, survey),
         attention_width=_attention_width(bare),
+        idle_trained=_idle_weights([stack for stack in _expert_stacks(model) if stack.requires_grad], survey),
+        in_experts=sum(stack.numel() for stack in _expert_stacks(bare)),
     )
+    if not config.model.custom:
+        survey = replace(survey, sizes=_decoder_sizes(bare, survey, config.model.vocab))
+    if survey.has_standard_experts and config.adapter.kind == "none":
+        survey = replace(survey, biases=routing.biases(module, experts.standard_modules(module)))
     return survey, list(trained)
 
 
@@ -100,14 +108,17 @@ def _linears(model: ExternalModel, survey: Survey) -> list[tuple[str, nn.Linear]
     return [(name, layer) for name, layer in layers if name in survey.linears and type(layer) is nn.Linear]
 
 
-def _check_adapter(adapter: Adapter, source: str, model: ExternalModel, linears: list[tuple[str, nn.Linear]]) -> None:
+def _check_adapter(
+    adapter: Adapter, source: str, survey: Survey, model: ExternalModel, linears: list[tuple[str, nn.Linear]]
+) -> None:
     if adapter.kind == "none":
         return
     if not linears:
         raise UserError(f"The blocks of {source} have no torch.nn.Linear to adapt. Try adapter=none.")
-    adapter.check_fits([(name, layer.in_features) for name, layer in linears])
-    if _expert_stacks(model):
-        print("Note: the experts and their routers stay frozen, and are never quantized.", file=sys.stderr)
+    adapter.check_fits([(name, layer.in_features) for name, layer in linears], survey.has_standard_experts)
+    if _expert_stacks(model) and not adapter.adapts_experts:
+        remedy = " 'adapter.targets=[all,experts]' adapts the experts too." if survey.has_standard_experts else ""
+        print(f"Note: the experts and their routers stay frozen, and are never quantized.{remedy}", file=sys.stderr)
 
 
 def _fp8_layers(precision: Precision, tp: int, model: ExternalModel, linears: list[tuple[str, nn.Linear]]) -> list[str]:
@@ -128,13 +139,30 @@ def _expert_stacks(model: ExternalModel) -> list[nn.Parameter]:
     return [weights[name] for name in model.hidden_matrices() if weights[name].ndim == 3]
 
 
-def _active_weights(model: ExternalModel, vocab: int, experts_per_token: int) -> int:
+def _idle_weights(stacks: list[nn.Parameter], survey: Survey) -> int:
+    """The number of weights in the experts that a token does not use."""
+    used = survey.experts_per_token
+    return sum(stack[0].numel() * max(0, len(stack) - used) for stack in stacks) if used else 0
+
+
+def _active_weights(model: ExternalModel, vocab: int, survey: Survey) -> int:
     weights = model.weights()
     total = sum(weights[name].numel() for name in model.hidden_matrices())
-    for stack in _expert_stacks(model) if experts_per_token else ():
-        total -= stack[0].numel() * max(0, len(stack) - experts_per_token)
+    total -= _idle_weights(_expert_stacks(model), survey)
     heads = [weight.numel() for weight in weights.values() if weight.shape[0] == vocab]
     return total + max(heads, default=0)
+
+
+def _decoder_sizes(model: ExternalModel, survey: Survey, vocab: int) -> dict[str, int]:
+    """The sizes of a decoder with the same attention, and as many weights for each token. Empty if it has none."""
+    text, layers = model.module.config.get_text_config(), len(model.blocks)
+    if not (survey.attention_width and (heads := getattr(text, "num_attention_heads", 0))):
+        return {}
+    dim, head_size = text.hidden_size, survey.attention_width // (layers * heads)
+    kv_heads = getattr(text, "num_key_value_heads", None) or heads
+    outside_attention = (survey.active - vocab * dim) // layers - 2 * dim * head_size * (heads + kv_heads)
+    sizes = {"dim": dim, "n_layers": layers, "n_heads": heads, "n_kv_heads": kv_heads, "head_size": head_size}
+    return sizes | {"ffn_dim": max(1, outside_attention // (3 * dim))}
 
 
 def _attention_width(model: ExternalModel) -> int:

@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 from keepstep.trainer.config import Config
 from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.external import attention as external_attention
-from keepstep.trainer.external import building
+from keepstep.trainer.external import building, experts
+from keepstep.trainer.external.routing import Routing, balancing_loss
 from keepstep.trainer.external.wrapper import blocks_of, call, final_logits, layer_list, logits_of
 from keepstep.trainer.model import determinism
 from keepstep.trainer.model.attention import Lengths
@@ -212,16 +213,36 @@ class _Trial:
         per_token = next((getattr(self._text, key) for key in _EXPERTS_PER_TOKEN if getattr(self._text, key, 0)), 0)
         if not isinstance(per_token, int) or not per_token:
             return survey
+        standard, calls = list(experts.standard_modules(self._module).values()), list[nn.Module]()
+        for layer in standard:
+            layer.register_forward_pre_hook(lambda layer, _: calls.append(layer))
         with torch.no_grad():
             outputs = call(self._module, False, self._tokens, routes=True)
-        survey = replace(survey, experts_per_token=per_token)
-        if not (router_logits := getattr(outputs, "router_logits", None)):
+        logits = list(getattr(outputs, "router_logits", None) or ())
+        if any(each.numel() != self._tokens.numel() * each.shape[-1] for each in logits):
+            logits = []
+        survey = replace(survey, experts_per_token=per_token, experts=logits[0].shape[-1] if logits else 0)
+        counts = {layer.num_experts for layer in standard}
+        if len(counts) == 1 and calls == standard and all(map(experts.has_only_stacks, standard)):
+            survey = replace(survey, experts=counts.pop(), has_standard_experts=True)
+        if getattr(outputs, "aux_loss", None) is None:
             return survey
-        has_loss = getattr(outputs, "aux_loss", None) is not None
-        weight = next((getattr(self._text, key) for key in _BALANCE_WEIGHTS if hasattr(self._text, key)), None)
-        if has_loss and weight is None:
+        return replace(survey, balance_weight=self._balance_weight(outputs.aux_loss, logits, per_token))
+
+    def _balance_weight(self, their_loss: Tensor | int, logits: list[Tensor], per_token: int) -> float:
+        """Refuses a balancing loss other than the one that we compute over the whole batch."""
+        key = next((key for key in _BALANCE_WEIGHTS if hasattr(self._text, key)), None)
+        if key is None:
             raise Unfit("it has a balancing loss, and no router_aux_loss_coef to weigh it by")
-        return replace(survey, experts=router_logits[0].shape[-1], balance_weight=float(weight or 0) * has_loss)
+        if not (getattr(self._text, key) and their_loss):
+            return 0.0
+        if logits:
+            members = torch.ones(1, self._tokens.numel())
+            routing = Routing([], [each.flatten(0, -2) for each in logits], members, members.sum(1))
+            ours = balancing_loss(routing.counts(per_token), routing.probabilities(), per_token)
+            if _close(ours, torch.as_tensor(their_loss)):
+                return float(getattr(self._text, key))
+        raise Unfit(f"its balancing loss is not transformers' usual one. Set {key} to 0 in its config.json")
 
     def with_our_attention(self, survey: Survey, length: int) -> Survey:
         """Adds the number and size of the heads to the survey, if our attention reproduces the model's logits.

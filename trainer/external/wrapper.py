@@ -1,6 +1,7 @@
 """Wraps any module that maps tokens to logits in the interface of our decoder."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -12,6 +13,8 @@ from torch.utils import _pytree as pytree
 from keepstep.trainer.config import Model, Precision
 from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.external import attention as external_attention
+from keepstep.trainer.external.experts import Experts, standard_modules
+from keepstep.trainer.external.routing import Routing
 from keepstep.trainer.model import attention, lora
 from keepstep.trainer.model.attention_kernel import Kernel
 from keepstep.trainer.model.loss import IGNORE, HeadLoss, TokenLosses, logits_at, token_losses
@@ -38,8 +41,10 @@ class ExternalModel(nn.Module):
         self.logits_at: Callable[[Tensor, Tensor | None, Tensor], Tensor] = logits_at
         self.sequence_losses: list[Tensor] | None = None  # as in `Decoder`
         self.on_hidden: Callable[[Tensor, Tensor | None], None] | None = None
-        # If set, each forward pass appends its summed balancing loss and its token count for each expert.
-        self.routing: list[Tensor] | None = None
+        self.experts = list(map(Experts, standard_modules(module).values())) if survey.has_standard_experts else []
+        # For a mixture: called in each training pass. It returns what to add to the summed loss.
+        self.on_routing: Callable[[Routing], Tensor] | None = None
+        self._only_routes = False
         self.compiled = False
         self.attention_kernel: Kernel = "sdpa"
         self._gives_all_gradients = False
@@ -87,6 +92,7 @@ class ExternalModel(nn.Module):
                 is_linear = isinstance(layer, nn.Linear | lora.Adapted)
                 if is_linear and path.rpartition(".")[2] in self._survey.autocast_linears:
                     found |= dict.fromkeys(weight for weight in layer.parameters() if weight.ndim == 2)
+        found |= dict.fromkeys(getattr(layer.module, name) for layer in self.experts for name in layer.projections)
         tables = {layer.weight for layer in self.modules() if isinstance(layer, nn.Embedding)}
         return [weight for weight in found if weight not in tables and weight is not self.head]
 
@@ -96,8 +102,17 @@ class ExternalModel(nn.Module):
         Otherwise ranks could reduce different sets of gradients, as when an expert gets no token on one rank.
         """
         self._gives_all_gradients = True
+        grouped = {part for layer in self.experts for part in layer.module.modules()}  # these always get one
         for block in self.blocks:
-            block.forward = partial(_depending_on_all_weights, block, block.forward)
+            layers = [layer for layer in block.modules() if layer not in grouped]
+            block.forward = partial(_depending_on_all_weights, layers, block.forward)
+
+    @contextmanager
+    def only_routing(self) -> Iterator[None]:
+        """Within it, an evaluation pass calls `on_routing` too, and computes no loss."""
+        self._only_routes = True
+        yield
+        self._only_routes = False
 
     def forward(
         self, x: Tensor, targets: Tensor, positions: Tensor | None = None, noise: Tensor | None = None
@@ -105,34 +120,38 @@ class ExternalModel(nn.Module):
         """Returns the summed loss. `positions` start from 0 again at each sample of a packed sequence."""
         if self.module.training != torch.is_grad_enabled():
             self.module.train(torch.is_grad_enabled())
+        on_routing = self.on_routing if torch.is_grad_enabled() or self._only_routes else None
+        needs_logits = bool(on_routing and (self._survey.balance_weight or not self.experts))
+        rows, places = x, None
+        if positions is not None and self.unpacks:
+            places = (positions.flatten() == 0).cumsum(0).view_as(x) - 1, positions
+            rows = x.new_zeros(int(places[0].max()) + 1, int(positions.max()) + 1).index_put_(places, x)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self._is_half):
-            if positions is not None and self.unpacks:
-                samples = (positions.flatten() == 0).cumsum(0).view_as(x) - 1
-                rows = x.new_zeros(int(samples.max()) + 1, int(positions.max()) + 1).index_put_((samples, positions), x)
-                hidden, head, outputs = self._run(rows, None)
-                hidden = hidden[samples, positions]
-            else:
-                hidden, head, outputs = self._run(x, positions)
-            if self.on_hidden:
-                self.on_hidden(hidden, head)
-            if head is None:
-                loss = self.loss.of_logits(hidden, targets, self.sequence_losses)
-            else:
-                loss = self.loss(hidden, head, targets, self.sequence_losses)
-        if self._survey.experts and torch.is_grad_enabled():
-            loss = loss + self._balancing_loss(outputs, (targets != IGNORE).sum())
+            hidden, head, outputs = self._run(rows, None if places else positions, needs_logits)
+            loss = self._loss(hidden[places] if places else hidden, head, targets)
+        if on_routing:
+            members = _members(targets, positions is not None, places, rows.shape)
+            loss = loss + on_routing(self._routing(outputs, members, targets))
         return _depending_on(self.used_outside_their_modules(), loss) if self._gives_all_gradients else loss
 
-    def _run(self, tokens: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor | None, Any]:
+    def _run(self, tokens: Tensor, positions: Tensor | None, routes: bool) -> tuple[Tensor, Tensor | None, Any]:
         """Runs the module, and returns (the head's input, the head's weight, the module's outputs).
 
         If the module computes the logits by itself, the first two are the logits and None.
         """
-        routes = bool(self._survey.experts) and torch.is_grad_enabled()
         outputs = call(self.module, self._is_custom, tokens, positions, routes, **self._isolation(tokens, positions))
         if self._survey.logit_scale is None:
             return logits_of(outputs), None, outputs
         return self._head_inputs.pop(), self.head, outputs
+
+    def _loss(self, hidden: Tensor, head: Tensor | None, targets: Tensor) -> Tensor:
+        if self._only_routes:
+            return torch.zeros((), device=hidden.device)
+        if self.on_hidden:
+            self.on_hidden(hidden, head)
+        if head is None:
+            return self.loss.of_logits(hidden, targets, self.sequence_losses)
+        return self.loss(hidden, head, targets, self.sequence_losses)
 
     def _isolation(self, tokens: Tensor, positions: Tensor | None) -> dict[str, Any]:
         """The `isolation` keyword argument, if the module uses our attention."""
@@ -146,23 +165,23 @@ class ExternalModel(nn.Module):
         self._head_inputs.append(hidden)
         return hidden.new_zeros(len(hidden), 1, self._vocab)
 
-    def _balancing_loss(self, outputs: Any, trained_tokens: Tensor) -> Tensor:
-        """The weighted load-balancing loss, summed over the trained tokens.
+    def _routing(self, outputs: Any, members: Tensor, targets: Tensor) -> Routing:
+        logits = [each.flatten(0, -2) for each in getattr(outputs, "router_logits", None) or ()]
+        chosen = [layer.chosen for layer in self.experts]
+        chosen = chosen or [each.topk(self._survey.experts_per_token).indices for each in logits]
+        return Routing(chosen, logits if self._survey.balance_weight else [], members, (targets != IGNORE).sum(1))
 
-        transformers gives a mean over the micro-batch, so that is multiplied by the number of trained tokens.
-        """
-        mean = getattr(outputs, "aux_loss", None)
-        total = trained_tokens * (0.0 if mean is None else mean.float())
-        if self.routing is not None:
-            has_tokens = trained_tokens > 0  # a micro-batch with none is only padding
-            counts = [self._choices(logits) * has_tokens for logits in outputs.router_logits]
-            self.routing.append(torch.cat([total.detach()[None], *counts]))
-        return self._survey.balance_weight * total
 
-    def _choices(self, router_logits: Tensor) -> Tensor:
-        """How many tokens have chosen each expert."""
-        scores = router_logits.detach().flatten(0, -2).float()
-        return torch.zeros_like(scores).scatter_(1, scores.topk(self._survey.experts_per_token).indices, 1).sum(0)
+def _members(targets: Tensor, is_packed: bool, places: tuple[Tensor, Tensor] | None, shape: torch.Size) -> Tensor:
+    """`Routing.members`. If samples are unpacked into rows of that `shape`, `places` says where each token has gone."""
+    is_token = (targets != IGNORE).flip(1).cumsum(1).flip(1) > 0  # padding follows the last target
+    if is_packed:  # the last sample's last token has no target
+        is_token = is_token | F.pad(is_token[:, :-1], (1, 0))
+    numbers = torch.arange(1, len(targets) + 1, device=targets.device)[:, None]
+    sequence_of = numbers * is_token
+    if places:
+        sequence_of = sequence_of.new_zeros(shape).index_put_(places, sequence_of)
+    return (sequence_of.flatten() == numbers).float()
 
 
 def call(
@@ -230,12 +249,13 @@ def first_tensor(values: Any) -> Tensor:
     return next(leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor))
 
 
-def _depending_on_all_weights(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _depending_on_all_weights(layers: list[nn.Module], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = forward(*args, **kwargs)
+    weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
     if isinstance(result, Tensor):
-        return _depending_on(block.parameters(), result)
+        return _depending_on(weights, result)
     first = first_tensor(result)
-    return pytree.tree_map(lambda leaf: _depending_on(block.parameters(), leaf) if leaf is first else leaf, result)
+    return pytree.tree_map(lambda leaf: _depending_on(weights, leaf) if leaf is first else leaf, result)
 
 
 def _depending_on(weights: Iterable[Tensor], x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from keepstep.trainer.config.shape import Model, is_hidden_matrix
 from keepstep.trainer.model import attention, keys, lora
 from keepstep.trainer.model.attention_kernel import Kernel
 from keepstep.trainer.model.block_scaled import BlockScaledLinear
-from keepstep.trainer.model.loss import HeadLoss, TrainedHead, logits_at
+from keepstep.trainer.model.loss import HeadLoss, logits_at
 from keepstep.trainer.model.norm import RMSNorm
 
 
@@ -207,6 +207,5 @@ class Decoder(nn.Module):
         if targets is None:
             return F.linear(x, head)
         if rows:
-            trained = TrainedHead(rows.delta, rows.tokens)
-            return self.loss(x, head.detach(), targets, by_sequence=self.sequence_losses, trained=trained)
+            return self.loss(x, head.detach(), targets, by_sequence=self.sequence_losses, trained=rows.in_head())
         return self.loss(x, head, targets, by_sequence=self.sequence_losses)

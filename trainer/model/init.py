@@ -18,6 +18,11 @@ def initialize(shard: TensorShard, seed: int, n_layers: int, std: float = 0.02) 
     if shard.name.endswith(("lora_B", "_rows.delta")):  # an adapter starts by changing nothing
         shard.tensor.zero_()
         return
+    if len(shard.shape) == 3:  # the adapters of a stack of experts
+        box = Box(shard.box.offset[1:], shard.box.size[1:])
+        for expert, matrix in enumerate(shard.tensor, shard.box.offset[0]):
+            initialize(TensorShard(f"{expert} {shard.name}", shard.shape[1:], box, matrix), seed, n_layers, std)
+        return
     if shard.name.endswith(("o_proj.weight", "down_proj.weight")):  # they add to the residual stream
         std /= math.sqrt(2 * n_layers)
     columns = shard.shape[1]

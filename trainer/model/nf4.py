@@ -1,7 +1,8 @@
 """QLoRA's 4-bit NormalFloat (Dettmers et al., 2023): a code for each weight, and an fp32 scale for each 64.
 
 A row packs into a row of bytes, its codes before its scales. So ranks quantize their own rows, with the same result
-in any layout, and FSDP shards the bytes like any matrix.
+in any layout, and FSDP shards the bytes like any matrix. If tensor parallelism divides the rows, each part is packed
+by itself, with the same values.
 """
 
 from functools import cache
@@ -32,6 +33,11 @@ def _levels_on(device: torch.device) -> Tensor:
 
 def row_bytes(width: int) -> int:
     return width // BLOCK * _BLOCK_BYTES
+
+
+def row_width(size: int) -> int:
+    """The inverse of `row_bytes`."""
+    return size // _BLOCK_BYTES * BLOCK
 
 
 def quantize(weight: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from keepstep.checkpoint.shards import TensorShard
 from keepstep.errors import UserError
 from keepstep.run import storage
 from keepstep.trainer.config import Model
-from keepstep.trainer.model import hf, nf4
+from keepstep.trainer.model import frozen_fp8, hf, nf4
 from keepstep.trainer.model.stored import Entry, Stored
 
 _BLOCK = 4096  # rows that are summed at once
@@ -25,10 +25,14 @@ def read(files: Stored, model: Model, names: Iterable[str]) -> Iterator[tuple[st
 
 
 def copy_into(shard: TensorShard, whole: Tensor) -> None:
-    """Copies a shard's part of a weight into it. A shard of bytes is QLoRA's, and gets its rows in NF4."""
+    """Copies a shard's part of a weight into it. A shard of uint8 gets it in NF4, and one of int8 in FP8."""
     index = tuple(map(slice, shard.box.offset, shard.box.end))
     if shard.tensor.dtype == torch.uint8:
-        shard.tensor.copy_(nf4.quantize(whole[index[0]].to(shard.tensor.device)))
+        columns = slice(nf4.row_width(index[1].start), nf4.row_width(index[1].stop))
+        shard.tensor.copy_(nf4.quantize(whole[index[0], columns].to(shard.tensor.device)))
+    elif shard.tensor.dtype == torch.int8 or shard.name.endswith(frozen_fp8.SCALE):
+        codes, scales = frozen_fp8.quantize(whole[index[0]].to(shard.tensor.device))
+        shard.tensor.copy_(codes[:, index[1]] if shard.tensor.dtype == torch.int8 else scales)
     elif shard.shape[0] > len(whole):
         _copy_into_grown(shard, whole, index)
     else:

@@ -54,6 +54,9 @@ def tune(model: LanguageModel, config: Config, device: torch.device) -> None:
     # Under tensor parallelism our decoder has another loss, left uncompiled.
     if compiled and isinstance(model.loss, HeadLoss):
         model.loss.compile()
+    if compiled and not isinstance(model, Decoder) and train.recompute != "selective":  # its policy must see each op
+        for layer in model.experts:
+            layer.compile()
     # External models may draw random numbers, cause graph breaks, and run each packed sample as a separate sequence,
     # which makes shapes dynamic.
     options["preserve_rng_state"] = not isinstance(model, Decoder)

@@ -1,14 +1,15 @@
 """Checksums of a rank's own results, before any collective mixes them with the others'. They stay on the device."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from keepstep.trainer.parallel.models import LanguageModel
+from keepstep.trainer.parallel.meters import Meters
 from keepstep.trainer.parallel.param_shard import local
 
 _BLOCK = 2**21  # values at a time, which bounds the memory that a checksum takes
@@ -34,13 +35,16 @@ def _multipliers(device: torch.device) -> Tensor:
     return (drawn | 1).to(device)
 
 
-@contextmanager
-def of_backward(stages: Sequence[LanguageModel], device: torch.device) -> Iterator[Tensor]:
-    """Yields a tensor that is filled as a batch runs.
+class OfBackward(NamedTuple):
+    stages: Tensor  # a row for each stage, with the checksums of its outputs and of its gradients
+    # In order, each result that a mixture gives to other ranks within a pass, and whether it is that of experts.
+    exchanged: list[tuple[Tensor, bool]]
 
-    Each stage's row has the checksums of its outputs and gradients.
-    """
-    sums = torch.zeros(len(stages), 2, dtype=torch.int64, device=device)
+
+@contextmanager
+def of_backward(meters: Meters, device: torch.device) -> Iterator[OfBackward]:
+    """Yields checksums that are filled in as a batch runs."""
+    sums = OfBackward(torch.zeros(len(meters.stages), 2, dtype=torch.int64, device=device), [])
     handles: list[RemovableHandle] = []
     watched: dict[int, Tensor] = {}
 
@@ -48,21 +52,28 @@ def of_backward(stages: Sequence[LanguageModel], device: torch.device) -> Iterat
         if tensor is not None:
             total += of([tensor], device)
 
+    def append(tensor: Tensor, of_experts: bool = True) -> None:
+        sums.exchanged.append((of([tensor], device), of_experts))
+
     def watch_output(total: Tensor, _: nn.Module, __: object, out: Tensor) -> None:
         add(total, out)
 
-    def watch_parameters(total: Tensor, module: nn.Module, _: object) -> None:
+    def watch_parameters(hook: Callable[[Tensor], None], module: nn.Module, _: object) -> None:
         for parameter in module.parameters():  # FSDP exposes the unsharded parameters only during the pass
             if id(parameter) not in watched and parameter.requires_grad:
                 watched[id(parameter)] = parameter
-                handles.append(parameter.register_hook(partial(add, total)))
+                handles.append(parameter.register_hook(hook))
 
-    for stage, (outputs, gradients) in zip(stages, sums, strict=True):
+    for stage, (outputs, gradients) in zip(meters.stages, sums.stages, strict=True):
         handles.append(stage.register_forward_hook(partial(watch_output, outputs)))
         for module in (stage, *stage.blocks):
-            handles.append(module.register_forward_pre_hook(partial(watch_parameters, gradients)))
+            handles.append(module.register_forward_pre_hook(partial(watch_parameters, partial(add, gradients))))
+    for module in meters.expert_modules:  # their gradients come from the shares of the whole group
+        handles.append(module.register_forward_pre_hook(partial(watch_parameters, append)))
+    meters.on_result = append
     try:
         yield sums
     finally:
+        meters.on_result = None
         for handle in handles:
             handle.remove()

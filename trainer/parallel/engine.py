@@ -8,6 +8,7 @@ from keepstep.checkpoint.shards import TensorShard
 from keepstep.trainer.data.batches import Batch
 from keepstep.trainer.parallel.meters import Meters
 from keepstep.trainer.parallel.models import LanguageModel
+from keepstep.trainer.parallel.routers import Routers
 
 
 class Engine(Protocol):
@@ -17,6 +18,7 @@ class Engine(Protocol):
     """
 
     meters: Meters
+    routers: Routers
     model: LanguageModel  # in a pipeline, this rank's last stage
 
     def backward(self, batch: Batch) -> Tensor:
@@ -34,8 +36,11 @@ class Engine(Protocol):
     def state(self) -> list[TensorShard]:
         """This rank's share of the weights and the optimizer. Over the ranks, each value appears once."""
 
-    def weights(self) -> list[Tensor]:
-        """This rank's local tensors of the trained weights. Unlike `state`, it includes parts that a replica saves."""
+    def weights(self, of_experts: bool = False) -> list[Tensor]:
+        """This rank's local tensors of the trained weights: those that expert parallelism divides, or the others.
+
+        Unlike `state`, it includes parts that a replica saves.
+        """
 
     def frozen(self) -> list[TensorShard]:
         """This rank's shards of the frozen weights. They must be filled before the first step."""

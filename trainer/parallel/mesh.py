@@ -1,20 +1,26 @@
-"""A model over a mesh of pipeline, replica, shard and tensor dimensions. FSDP2 reduces all its gradients."""
+"""A model over a mesh of pipeline, replica, shard and tensor dimensions. FSDP2 reduces all its gradients.
+
+Divided experts have a second mesh over the same ranks, in which the expert group takes the place of the tensor group.
+"""
 
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 from keepstep.checkpoint.boxes import Box
 from keepstep.trainer.config import Config
 from keepstep.trainer.config.dims import ParallelDims, passes, stage_layers
 from keepstep.trainer.data.batches import Batch
+from keepstep.trainer.external.wrapper import ExternalModel
 from keepstep.trainer.model.decoder import Decoder
 from keepstep.trainer.parallel import blocks, context, models, precision, tensor, tensor_plan
+from keepstep.trainer.parallel.experts import ExpertParallel
 from keepstep.trainer.parallel.meters import Meters
 from keepstep.trainer.parallel.param_shard import Copies, ParamShard
 from keepstep.trainer.parallel.whole_matrices import Owners
@@ -24,16 +30,43 @@ from keepstep.world import World
 _TIED = ("embed_tokens.weight", "embed_tokens_rows.delta")
 
 
+class Placement(NamedTuple):
+    """How a weight lies on a mesh."""
+
+    dims: ParallelDims
+    mesh: DeviceMesh
+    split_dim: int | None  # the weight's dimension that the mesh's "tp" divides
+    shard_dim: int  # and the one that FSDP shards
+
+    def held_by(self, shape: torch.Size, stage_rank: int) -> Box:
+        dims, box = self.dims, Box.whole(shape)
+        if self.split_dim is not None:
+            box = box.share(stage_rank % dims.tp, dims.tp, self.split_dim)
+        return box.share(stage_rank // dims.tp % dims.shards, dims.shards, self.shard_dim)
+
+    def owned_by(self, shape: torch.Size, stage_rank: int) -> Box:
+        """The part of a block's parameter that the rank `stage_rank` of its stage owns. See `ParamShard.owned`."""
+        dims = self.dims
+        box = self.held_by(shape, stage_rank).share(stage_rank // (dims.tp * dims.shards), dims.replicas)
+        return box.share(stage_rank % dims.tp, dims.tp) if self.split_dim is None else box
+
+    def copies(self) -> list[Copies]:
+        replicated_over = ["replicas"] if self.dims.replicas > 1 else []
+        if self.dims.tp > 1 and self.split_dim is None:
+            replicated_over.append("tp")
+        groups = map(self.mesh.get_group, replicated_over)
+        return [Copies(group.rank(), group.size(), partial(dist.all_reduce, group=group)) for group in groups]
+
+
 class Mesh:
-    """The `native.ParallelModel` for FSDP, HSDP, tensor, context and pipeline parallelism. On meta until `allocate`."""
+    """The `native.ParallelModel` for every layout but plain DDP. It is on the meta device until `allocate`."""
 
     keeps_gradients = False
 
     def __init__(self, config: Config, world: World) -> None:
         self._config, self._device = config, world.device
         self._dims = dims = ParallelDims.of(config, world.size)
-        sizes = {"pp": dims.pp, "replicas": dims.replicas, "shards": dims.shards, "tp": dims.tp}
-        self._mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        self._mesh = _mesh_of(dims, world.device)
         layers = stage_layers(config.model.n_layers, config.parallel.stages)
         self._stage_numbers = range(self._mesh.get_local_rank("pp"), len(layers), dims.pp)
         self.stages = [models.build(config, layers[number]) for number in self._stage_numbers]
@@ -42,7 +75,7 @@ class Mesh:
         for stage in self.stages:
             precision.convert(stage, config, world.device, dims.shards)
             if dims.tp > 1 and isinstance(stage, Decoder):
-                tensor.split(stage, self._mesh["tp"])
+                self._partial += tensor.split(stage, self._mesh["tp"])
             elif dims.tp > 1 and not isinstance(stage, Decoder):
                 self._partial = tensor_plan.split(stage, self._mesh["tp"])
             if context_group:
@@ -52,9 +85,14 @@ class Mesh:
                 stage.give_all_weights_gradients()
         self.meters = Meters(self.stages, world.device)
         weights = {name: weight for stage in self.stages for name, weight in stage.weights().items()}
-        self._tensor_dims = {name: _tensor_dim(weight) for name, weight in weights.items()}
+        self._placements = {name: Placement(dims, self._mesh, _split_dim(w), 0) for name, w in weights.items()}
+        self._experts: list[ExpertParallel] = []
+        if dims.ep > 1:
+            self._divide_experts(cast(ExternalModel, self.stages[0]))
         for stage in self.stages:
-            self._shard(stage)
+            for module in (*stage.blocks, stage):
+                self._shard(module, self._mesh)
+        self._prefetch_experts()
         self.meters.time_the_gaps()
         self._stage_size = world.size // dims.pp
         self._stage_rank = world.rank % self._stage_size
@@ -62,7 +100,10 @@ class Mesh:
 
     def holdings(self) -> list[ParamShard]:
         weights = (named for stage in self.stages for named in stage.weights().items())
-        return [ParamShard(n, w, self._held_by(n, w.shape, self._stage_rank), self._copies(n)) for n, w in weights]
+        return [
+            ParamShard(name, weight, self._placements[name].held_by(weight.shape, self._stage_rank), self._copies(name))
+            for name, weight in weights
+        ]
 
     def allocate(self) -> None:
         for stage in self.stages:
@@ -79,8 +120,10 @@ class Mesh:
             self._pipeline = Pipeline(stages, self._config, count, self._mesh.get_group("pp"), self._device)
 
     def backward(self, batch: Batch) -> Tensor:
+        self._begin(batch)
         if self._dims.pp > 1:
             total = self._pipeline.backward(batch)
+            self._sum_partial_gradients()
             for name in _TIED if self._config.model.tie_embeddings else ():
                 if (tied := self._params.get(name)) and tied.trains:
                     tied.copies[-1].add(tied.gradient)
@@ -91,11 +134,11 @@ class Mesh:
             loss = model(*micro)
             (loss / batch.tokens).backward()
             total += loss.detach()
-        for name in self._partial:
-            dist.all_reduce(self._params[name].gradient, group=self._mesh.get_group("tp"))
+        self._sum_partial_gradients()
         return self._count_once(total)
 
     def evaluate(self, batch: Batch) -> Tensor:
+        self._begin(batch)
         if self._dims.pp > 1:
             total = self._pipeline.evaluate(batch)
         else:
@@ -115,21 +158,48 @@ class Mesh:
             for stage in self.stages:
                 fp8.rescale(stage)
 
+    def _sum_partial_gradients(self) -> None:
+        for param in (self._params[name] for name in self._partial):
+            if param.trains:
+                dist.all_reduce(param.gradient, group=self._mesh.get_group("tp"))
+
     def _count_once(self, loss: Tensor) -> Tensor:
         """Zeroes the loss on all but the first rank of a tensor group, since they all computed the same one."""
         return loss.zero_() if self._mesh.get_local_rank("tp") else loss
 
-    def _shard(self, stage: models.LanguageModel) -> None:
-        mesh = self._mesh["replicas", "shards"] if self._dims.replicas > 1 else self._mesh["shards"]
+    def _begin(self, batch: Batch) -> None:
+        for layer in self._experts:
+            layer.shift = batch.shift
+
+    def _divide_experts(self, model: ExternalModel) -> None:
+        dims = self._dims.of_experts
+        mesh = _mesh_of(dims, self._device)
+        for layer in model.experts:
+            self._experts.append(ExpertParallel(layer, mesh["tp"], self.meters))
+            self.meters.expert_modules.append(layer.module)
+            self._shard(layer.module, mesh, shard_placement_fn=lambda stack: Shard(_expert_shard_dim(stack, dims)))
+        stacks = {stack for module in self.meters.expert_modules for stack in module.parameters()}
+        for name, weight in model.weights().items():
+            if weight in stacks:
+                self._placements[name] = Placement(dims, mesh, 0, _expert_shard_dim(weight, dims))
+
+    def _prefetch_experts(self) -> None:
+        """Gathers a block's experts during its attention. By itself FSDP does so only if the host runs ahead."""
+        divided = set(self.meters.expert_modules)
+        for block in self.stages[0].blocks:
+            if experts := [module for module in block.modules() if module in divided]:
+                cast(FSDPModule, block).set_modules_to_forward_prefetch(cast(list[FSDPModule], experts))
+
+    def _shard(self, module: nn.Module, mesh: DeviceMesh, **options: Any) -> None:
         dtype = None if self._config.precision.kind == "fp32" else torch.bfloat16
-        options: dict[str, Any] = {"mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)}
+        options["mp_policy"] = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         if self._dims.pp > 1:  # else each micro-batch would gather the weights again
             options["reshard_after_forward"] = False
-        for module in (*stage.blocks, stage):
-            sharded: FSDPModule = fully_shard(module, mesh=mesh, **options)
-            # The loss is already divided by the global count of tokens: add the gradients, do not average them.
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
+        data_mesh = mesh["replicas", "shards"] if mesh["replicas"].size() > 1 else mesh["shards"]
+        sharded: FSDPModule = fully_shard(module, mesh=data_mesh, **options)
+        # The loss is already divided by the global count of tokens: add the gradients, do not average them.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
 
     def _stage_group(self) -> dist.ProcessGroup | None:
         """The process group of this pipeline stage, which Muon needs. None without both Muon and a pipeline."""
@@ -137,25 +207,11 @@ class Mesh:
             return None
         return init_device_mesh(self._device.type, (self._dims.pp, self._stage_size)).get_group(1)
 
-    def _held_by(self, name: str, shape: torch.Size, stage_rank: int) -> Box:
-        dims, box = self._dims, Box.whole(shape)
-        if (dim := self._tensor_dims[name]) is not None:
-            box = box.share(stage_rank % dims.tp, dims.tp, dim)
-        return box.share(stage_rank // dims.tp % dims.shards, dims.shards)
-
     def _owned_by(self, param: ParamShard, stage_rank: int) -> Box:
-        """The part of a block's parameter that the rank `stage_rank` of this stage owns. See `ParamShard.owned`."""
-        dims, box = self._dims, self._held_by(param.name, param.parameter.shape, stage_rank)
-        box = box.share(stage_rank // (dims.tp * dims.shards), dims.replicas)
-        return box.share(stage_rank % dims.tp, dims.tp) if self._tensor_dims[param.name] is None else box
+        return self._placements[param.name].owned_by(param.parameter.shape, stage_rank)
 
     def _copies(self, name: str) -> list[Copies]:
-        mesh, dims = self._mesh, self._dims
-        replicated_over = ["replicas"] if dims.replicas > 1 else []
-        if dims.tp > 1 and self._tensor_dims[name] is None:
-            replicated_over.append("tp")
-        groups = map(mesh.get_group, replicated_over)
-        copies = [Copies(group.rank(), group.size(), partial(dist.all_reduce, group=group)) for group in groups]
+        mesh, dims, copies = self._mesh, self._dims, self._placements[name].copies()
         if name in _TIED and dims.pp > 1 and self._config.model.tie_embeddings:
             from keepstep.trainer.parallel.pipeline import add_ends
 
@@ -163,6 +219,16 @@ class Mesh:
         return copies
 
 
-def _tensor_dim(weight: Tensor) -> int | None:
+def _mesh_of(dims: ParallelDims, device: torch.device) -> DeviceMesh:
+    sizes = {"pp": dims.pp, "replicas": dims.replicas, "shards": dims.shards, "tp": dims.tp}
+    return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def _expert_shard_dim(stack: Tensor, dims: ParallelDims) -> int:
+    """FSDP shards a rank's experts whole if that is even, and else their rows."""
+    return int(len(stack) // dims.tp % dims.shards > 0 and stack.shape[1] % dims.shards == 0)
+
+
+def _split_dim(weight: Tensor) -> int | None:
     """The dimension that tensor parallelism divides. Call it before FSDP shards the weight."""
     return next((placement.dim for placement in getattr(weight, "placements", ()) if placement.is_shard()), None)

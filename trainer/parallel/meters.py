@@ -17,6 +17,8 @@ class Meters:
     def __init__(self, stages: Sequence[LanguageModel], device: torch.device) -> None:
         self.stages, self.stopwatch = stages, Stopwatch(device)
         self._blocks = [block for stage in stages for block in stage.blocks]
+        self.expert_modules: list[nn.Module] = []  # those that expert parallelism divides
+        self.on_result: Callable[[Tensor, bool], None] | None = None  # gets the arguments of `note_result`
         self._gradient_hooks: list[RemovableHandle] = []
         self._produced_bad, self._received_bad = torch.zeros(2, dtype=torch.bool, device=device)
         for block in self._blocks:  # wrapping `forward` leaves out the block's hooks, where FSDP waits for other ranks
@@ -46,7 +48,7 @@ class Meters:
                     watched[id(parameter)] = parameter
                     self._gradient_hooks.append(parameter.register_hook(self._check_produced))
 
-        for module in (*self.stages, *self._blocks):
+        for module in (*self.stages, *self._blocks, *self.expert_modules):
             self._gradient_hooks.append(module.register_forward_pre_hook(watch))
 
     def stop_watching_gradients(self) -> None:
@@ -57,6 +59,19 @@ class Meters:
     def went_bad(self) -> bool:
         """Whether this rank produced a NaN or an infinity before it received one."""
         return bool(self._produced_bad)
+
+    @property
+    def received_bad(self) -> bool:
+        return bool(self._received_bad)
+
+    def note_result(self, tensor: Tensor, of_experts: bool = False) -> None:
+        """Call it with what this rank is about to give to others within a pass: from its share, or from its experts."""
+        self._check_produced(tensor.detach().sum())
+        if self.on_result:
+            self.on_result(tensor, of_experts)
+
+    def note_received(self, tensor: Tensor) -> None:
+        self._check_received(tensor.detach().sum())
 
     def forget(self) -> None:
         self._produced_bad.fill_(False)

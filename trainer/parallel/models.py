@@ -20,7 +20,7 @@ def build(config: Config, layers: range | None = None) -> LanguageModel:
         return building.wrapped(config)
     with torch.device("meta"):
         model = Decoder(config.model, layers)
-    lora.adapt(model, config.model, config.adapter, config.precision)
+    lora.adapt(model, config)
     model.loss = HeadLoss(objective(config.loss))
     return model
 

@@ -21,6 +21,7 @@ from keepstep.trainer.parallel.meters import Meters
 from keepstep.trainer.parallel.models import LanguageModel, seed_dropout
 from keepstep.trainer.parallel.param_shard import ParamShard
 from keepstep.trainer.parallel.replicas import Replicas
+from keepstep.trainer.parallel.routers import Routers
 from keepstep.trainer.parallel.whole_matrices import Owners, WholeMatrices
 from keepstep.world import World
 
@@ -49,8 +50,7 @@ class ParallelModel(Protocol):
 
 
 def needs_mesh(config: Config) -> bool:
-    parallel = config.parallel
-    return parallel.kind != "ddp" or parallel.tp * parallel.cp * parallel.pp > 1 or config.precision.is_block_scaled
+    return not config.parallel.is_plain_ddp or config.precision.is_block_scaled
 
 
 class NativeEngine:
@@ -66,6 +66,7 @@ class NativeEngine:
             self._spread = Replicas(config, world)
         self._spread.allocate()
         self.model, self.meters = self._spread.stages[-1], self._spread.meters
+        self.routers = Routers(self.model, config, world, self.meters)
         self._params = [param for param in self._spread.holdings() if param.trains]
         self._addresses: list[int] = []
         self._shards: list[TensorShard] = []
@@ -90,6 +91,7 @@ class NativeEngine:
 
     def backward(self, batch: Batch) -> Tensor:
         faults.point("backward", engine=self, batch=batch)
+        self.routers.begin_step(batch, self.evaluate)
         seed_dropout(batch)
         with self.meters.stopwatch("compute" if isinstance(self._spread, Replicas) else "communication"):
             return self._spread.backward(batch)
@@ -97,6 +99,7 @@ class NativeEngine:
     @torch.no_grad()
     def update(self, lr: float) -> Tensor:
         gradients, norm = self._gradients()
+        self.routers.update_biases()
         weights = [param.weight for param in self._params]
         clip_factor = (self._clip / (norm + 1e-6)).clamp(max=1) if self._clip else torch.ones_like(norm)
         if isinstance(self._optimizer, OnePassAdamW):
@@ -135,10 +138,12 @@ class NativeEngine:
         if addresses != self._addresses:
             self._addresses = addresses
             self._shards = [TensorShard(n, tuple(p.parameter.shape), p.owned, p.own(t)) for n, p, t in self._tensors()]
+            self._shards += self.routers.state()
         return self._shards
 
-    def weights(self) -> list[Tensor]:
-        return [param.weight for param in self._params]
+    def weights(self, of_experts: bool = False) -> list[Tensor]:
+        divided = {weight for module in self.meters.expert_modules for weight in module.parameters()}
+        return [param.weight for param in self._params if (param.parameter in divided) == of_experts]
 
     def frozen(self) -> list[TensorShard]:
         held = (param for param in self._spread.holdings() if not param.trains)
@@ -146,6 +151,7 @@ class NativeEngine:
 
     def restored(self, updates: int) -> None:
         self._optimizer.updates.fill_(updates)
+        self.routers.restored()
         for _, param, tensor in self._tensors():
             param.share_with_replicas(tensor)
         self._spread.clear()

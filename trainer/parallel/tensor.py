@@ -15,13 +15,17 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor import parallel as styles
 
 from keepstep.checkpoint.boxes import row_share
+from keepstep.trainer.model import lora
 from keepstep.trainer.model.decoder import Decoder
-from keepstep.trainer.model.loss import HeadLoss
+from keepstep.trainer.model.loss import HeadLoss, TrainedHead
+from keepstep.trainer.parallel import tensor_adapter
+from keepstep.trainer.parallel.tensor_adapter import FEATURES
 
 _SEQUENCE = Shard(1)
 
 
-def split(model: Decoder, mesh: DeviceMesh) -> None:
+def split(model: Decoder, mesh: DeviceMesh) -> list[str]:
+    """Returns the names of replicated weights whose gradients must be summed over the group."""
     table = styles.RowwiseParallel(input_layouts=Replicate(), output_layouts=_SEQUENCE)
     gathered = styles.PrepareModuleInput(input_layouts=(_SEQUENCE, None), desired_input_layouts=(Replicate(), None))
     plan: dict[str, styles.ParallelStyle] = {
@@ -35,17 +39,41 @@ def split(model: Decoder, mesh: DeviceMesh) -> None:
     }
     for name, layer in model.shape.linears.items():
         plan[name] = styles.RowwiseParallel(output_layouts=_SEQUENCE) if layer.split else styles.ColwiseParallel()
+    trains = {name: weight.requires_grad for name, weight in model.weights().items()}
     for path, module in list(model.named_modules()):
-        if style := plan.get(path.rpartition(".")[2]):
+        if isinstance(module, lora.Adapted) and model.shape.linears[path.rpartition(".")[2]].split:
+            tensor_adapter.split(module, mesh, by_inputs=True, given=FEATURES, wanted=_SEQUENCE)
+        elif isinstance(module, lora.Adapted):
+            tensor_adapter.split(module, mesh, by_inputs=False, given=Replicate(), wanted=FEATURES)
+        elif isinstance(module, lora.TokenRows):
+            _split_rows(module, mesh, model.shape.vocab)
+        elif style := plan.get(path.rpartition(".")[2]):
             styles.parallelize_module(module, mesh, style, src_data_rank=None)
             if style is table:  # a compiled block would pass no gradient back to an async reduction
                 module.register_forward_hook(lambda _, __, out: out.clone())
+    for name, weight in model.weights().items():  # SequenceParallel unfreezes the norms
+        weight.requires_grad_(trains[name])
     model.logits_at = partial(_logits_at, mesh)
     loss, vocab = cast(HeadLoss, model.loss), model.shape.vocab
     first = row_share((vocab,), mesh.get_local_rank(), mesh.size()).offset[0]
     statistics = partial(_statistics, mesh.get_group(), first)
     loss.wrap(lambda losses_of: partial(losses_of, statistics=statistics))  # type: ignore[call-arg]
     model.loss = partial(_loss, mesh, loss)
+    return [name for name in model.weights() if name.endswith("_rows.delta")]
+
+
+def _split_rows(rows: lora.TokenRows, mesh: DeviceMesh, vocab: int) -> None:
+    """Each rank changes the embeddings of its slice of the sequence, and its own rows of the head."""
+    box, change = row_share((vocab,), mesh.get_local_rank(), mesh.size()), rows.forward
+    rows.keep_own(range(box.offset[0], box.end[0]))
+
+    def forward(values: Any, ids: Tensor | None = None) -> Tensor:
+        if ids is not None:
+            return change(values, ids.chunk(mesh.size(), 1)[mesh.get_local_rank()])
+        changed = change(values.to_local())
+        return DTensor.from_local(changed, mesh, values.placements, shape=values.shape, stride=values.stride())
+
+    rows.forward = forward  # type: ignore[method-assign]
 
 
 def _loss(
@@ -55,11 +83,12 @@ def _loss(
     head: Tensor,
     targets: Tensor,
     by_sequence: list[Tensor] | None = None,
+    trained: TrainedHead | None = None,
 ) -> Tensor:
     """The vocabulary-parallel loss. All ranks of the tensor group get the same value."""
     whole = cast(DTensor, hidden).redistribute(mesh, [Replicate()]).to_local(grad_placements=[Partial()])
     width = -(-len(head) // mesh.size())
-    return loss(whole, cast(DTensor, head).to_local(), targets, by_sequence, width)
+    return loss(whole, cast(DTensor, head).to_local(), targets, by_sequence, width, trained)
 
 
 def _logits_at(mesh: DeviceMesh, hidden: Tensor, head: Tensor | None, places: Tensor) -> Tensor:

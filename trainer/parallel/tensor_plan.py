@@ -10,6 +10,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from keepstep.trainer.external import plan
 from keepstep.trainer.external.wrapper import ExternalModel
+from keepstep.trainer.model.lora import Adapted
+from keepstep.trainer.parallel import tensor_adapter
+from keepstep.trainer.parallel.tensor_adapter import FEATURES
 
 
 def split(model: ExternalModel, mesh: DeviceMesh) -> list[str]:
@@ -19,6 +22,10 @@ def split(model: ExternalModel, mesh: DeviceMesh) -> list[str]:
         module = model.module.get_submodule(path)
         if style == plan.ON_OWN_HEADS:
             partial += [name for name, _ in module.named_parameters(path)]
+        elif isinstance(module, Adapted):
+            given = FEATURES if style == "rowwise" else Replicate()
+            wanted = FEATURES if style == "colwise" else Replicate()
+            tensor_adapter.split(module, mesh, style in plan.BY_INPUTS, given, wanted)
         else:
             parallelize_module(module, mesh, _torch_style(style), src_data_rank=None)
     return partial

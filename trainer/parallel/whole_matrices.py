@@ -28,8 +28,11 @@ class Owners(NamedTuple):
 class WholeMatrices:
     def __init__(self, params: Mapping[int, ParamShard], owners: Owners, stopwatch: Stopwatch) -> None:
         self._params, self._owners, self._stopwatch = params, owners, stopwatch
+        self._in_place = [number for number, param in params.items() if self._has_whole_experts(param)]
         # Similar sizes balance each round.
-        by_size = sorted(params, key=lambda number: -params[number].parameter.numel())
+        by_size = sorted(
+            (n for n in params if n not in self._in_place), key=lambda number: -params[number].parameter.numel()
+        )
         self._rounds = [by_size[first : first + owners.size] for first in range(0, len(by_size), owners.size)]
         mine = by_size[owners.rank :: owners.size]
         self._boxes = {n: [owners.box_of(params[n], rank) for rank in range(owners.size)] for n in mine}
@@ -41,6 +44,9 @@ class WholeMatrices:
         if self._owners.size == 1:
             yield from ((number, function(shard_of(number))) for number in self._params)
             return
+        for number in self._in_place:
+            param = self._params[number]
+            yield number, self._with_other_owners(param, function(param.own(shard_of(number))))
         for numbers in self._rounds:
             params = [self._params[number] for number in numbers]
             owned = [param.own(shard_of(number)) for number, param in zip(numbers, params, strict=True)]
@@ -52,6 +58,12 @@ class WholeMatrices:
             results = self._exchange(parts, [param.owned for param in params], owned[0])
             for number, param, result in zip(numbers, params, results, strict=True):
                 yield number, self._with_other_owners(param, result)
+
+    def _has_whole_experts(self, param: ParamShard) -> bool:
+        """Whether it is a stack of experts, of which every rank owns some whole. Those need not travel."""
+        shape, ranks = param.parameter.shape, range(self._owners.size)
+        boxes = (self._owners.box_of(param, rank) for rank in ranks)
+        return len(shape) == 3 and all(box.volume and box.size[1:] == shape[1:] for box in boxes)
 
     def _exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Box], like: Tensor) -> list[Tensor]:
         """An all-to-all: sends `outgoing[i]` to rank i, and receives the values of the box `incoming[i]` from it.

@@ -23,6 +23,7 @@ from keepstep.trainer.optim.adamw import MOMENTS
 from keepstep.trainer.optim.groups import rates_of
 from keepstep.trainer.parallel import blocks, models, precision
 from keepstep.trainer.parallel.meters import Meters
+from keepstep.trainer.parallel.routers import Routers
 from keepstep.world import World
 
 # Otherwise DeepSpeed compiles this op at start-up, and a kill during that leaves a lock that hangs the next start.
@@ -73,9 +74,12 @@ class Zero3Engine:
             flat.detach().zero_()
         self._layout = zero.Layout(self._zero)
         self._shards = [shard for n, p in self._parameters.items() for shard in self._shards_of(n, p)]
+        self.routers = Routers(self.model, config, world, self.meters)
+        self._shards += self.routers.state()
 
     def backward(self, batch: Batch) -> Tensor:
         faults.point("backward", engine=self, batch=batch)
+        self.routers.begin_step(batch, self.evaluate)
         models.seed_dropout(batch)
         total = torch.zeros((), device=self._world.device)
         for micro in batch:
@@ -86,6 +90,10 @@ class Zero3Engine:
         return total
 
     def update(self, lr: float) -> Tensor:
+        self.routers.update_biases()
+        return self._step(lr)
+
+    def _step(self, lr: float) -> Tensor:
         for group in self._adam.param_groups:
             group["lr"] = lr * group["lr_scale"]
         self._engine.step()
@@ -94,7 +102,7 @@ class Zero3Engine:
 
     def discard(self) -> Tensor:
         with mock.patch.object(self._adam, "step"):  # only a DeepSpeed step computes the norm and clears the gradients
-            return self.update(0)
+            return self._step(0)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Tensor:
@@ -106,8 +114,8 @@ class Zero3Engine:
     def state(self) -> list[TensorShard]:
         return self._shards
 
-    def weights(self) -> list[Tensor]:
-        return list(self._zero.fp32_partitioned_groups_flat)
+    def weights(self, of_experts: bool = False) -> list[Tensor]:
+        return [] if of_experts else list(self._zero.fp32_partitioned_groups_flat)
 
     def frozen(self) -> list[TensorShard]:
         named: list[tuple[str, Any]] = [(n, p) for n, p in self.model.weights().items() if not p.requires_grad]
@@ -117,6 +125,7 @@ class Zero3Engine:
         for flat in self._zero.fp32_partitioned_groups_flat:
             self._adam.state[flat]["step"].fill_(updates)
         self._layout.update_working_weights()
+        self.routers.restored()
 
     def _shards_of(self, name: str, parameter: Any) -> list[TensorShard]:
         """Live views of this rank's part of a parameter and of its moments."""

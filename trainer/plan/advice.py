@@ -38,7 +38,7 @@ def late(work: Work, fastest: Outcome, layout_given: bool) -> str:
     else:
         why = f"a batch of {fastest.batch:,} sequences keeps no more GPUs busy"
         remedies = ["a larger train.global_batch that has many divisors"]
-    if work.config.hardware.fp8_tflops and not (work.config.precision.is_narrow or work.frozen):
+    if work.config.hardware.fp8_tflops and not (work.config.precision.is_narrow or work.config.adapter.kind == "qlora"):
         remedies.append("precision=fp8")
     if layout_given:
         remedies.append("leaving the layout's keys out")

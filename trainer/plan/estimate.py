@@ -17,7 +17,7 @@ from keepstep.trainer.plan import advice, cost, hardware, mix, overrides
 from keepstep.trainer.plan.inputs import Layout, Work
 from keepstep.trainer.plan.search import Outcome, Search
 from keepstep.trainer.plan.speed import Speed
-from keepstep.trainer.setup import layouts, pretrained, validate
+from keepstep.trainer.setup import external, layouts, pretrained, validate
 
 _RUNNERS_UP = 3
 _LIKE_SIZE = "Plan one of like size, with model.dim, model.n_layers and the other sizes."
@@ -31,7 +31,7 @@ def of(config: Config, args: Sequence[str]) -> JsonDict:
     ramped = replace(config, train=replace(train, global_batch=train.global_batch or 32))
     tokens = plan.tokens or train.tokens or length.advance(ramped, length.Point(), to_step=train.steps or 0).tokens
     if not tokens:
-        assumed["plan.tokens"] = tokens = 10**8 if config.model.source or work.frozen else 20 * config.model.parameters
+        assumed["plan.tokens"] = tokens = 10**8 if config.model.is_pretrained or work.frozen else 20 * config.parameters
     given_batch = train.global_batch != Config().train.global_batch or "train.global_batch" in named or work.cpu
     fixed: dict[str, Any] = {"batch": train.global_batch} if given_batch and train.global_batch else {}
     if not plan.days or "launcher.spares" in named:
@@ -56,9 +56,10 @@ def of(config: Config, args: Sequence[str]) -> JsonDict:
     if "batch" not in fixed:
         assumed["train.global_batch"] = chosen.batch
 
-    kinds: dict[tuple[Any, ...], Outcome] = {}  # the best for each (kind, tp, cp, pp); the rest differ little
+    kinds: dict[tuple[Any, ...], Outcome] = {}  # the best for each kind and sizes; the rest differ little
     for outcome in (chosen, *others) if plan.days else others:
-        kinds.setdefault((outcome.layout.kind, outcome.layout.tp, outcome.layout.cp, outcome.layout.pp), outcome)
+        layout = outcome.layout
+        kinds.setdefault((layout.kind, layout.tp, layout.cp, layout.pp, layout.ep), outcome)
     runners_up = [outcome for outcome in kinds.values() if outcome is not chosen][:_RUNNERS_UP]
     sources, source_warnings = mix.of(config, tokens, chosen.batch)
     return _figures(work, chosen, tokens, args) | {
@@ -67,13 +68,14 @@ def of(config: Config, args: Sequence[str]) -> JsonDict:
         "warnings": advice.warnings(work, chosen) + source_warnings,
         "sources": sources,
         "model": config.model.source or config.model.name,
-        "parameters": config.model.parameters,
+        "parameters": config.parameters,
+        "active_parameters": config.parameters - round(config.model.n_layers * (work.experts - work.used_experts)),
         "tokens": tokens,
         "precision": config.precision.kind,
         "seq_len": work.seq_len,
         "memory": {key: value / 2**30 for key, value in chosen.memory._asdict().items()},
         "headroom_gib": (free.room - sum(chosen.memory)) / 2**30,
-        "state_bytes_per_parameter": work.state_bytes / config.model.parameters,
+        "state_bytes_per_parameter": work.state_bytes / config.parameters,
         "step_seconds": chosen.step._asdict(),
         "limited_by": max(chosen.step._fields, key=chosen.step._asdict().__getitem__),
         "correction": correction,
@@ -104,19 +106,21 @@ def _with_assumptions(config: Config, named: set[str]) -> tuple[Config, dict[str
     if not cpu and config.data.seq_len == Config().data.seq_len and "data.seq_len" not in named:
         assumed["data.seq_len"] = length = min(4096, config.model.max_positions or 4096)
         config = replace(config, data=replace(config.data, seq_len=length))
+    if config.model.custom:
+        raise UserError(f"The planner does not know a model of your own. {_LIKE_SIZE}")
+    # The source's tokenizer need not be at hand.
+    without_tokenizer = replace(config, data=replace(config.data, tokenizer="bytes")) if config.model.source else config
+    config = replace(pretrained.describe_any(without_tokenizer, adapter_needs_source=False), data=config.data)
     if config.model.is_external:
-        raise UserError(f"The planner knows only keepstep's decoder. {_LIKE_SIZE}")
-    try:
-        config = pretrained.describe(config, adapter_needs_source=False)
-    except pretrained.NotOurs as error:
-        raise UserError(f"{error} The planner knows no other. {_LIKE_SIZE}") from None
+        config = external.outlined(config)
     if not config.model.vocab_size:
         assumed["model.vocab_size"] = vocab = 257 if config.data.tokenizer == "bytes" else 128256
         config = replace(config, model=replace(config.model, vocab_size=vocab))
     gpus = launcher.gpus or config.hardware.gpus_per_node
     per_node = launcher.procs_per_node or (fewest_procs(config) if cpu else gpus)
     config = replace(config, resolved=replace(config.resolved, procs_per_node=per_node))
-    validate.sizes(replace(config, train=replace(config.train, micro_batch=None)))
+    if not config.model.is_external:
+        validate.sizes(replace(config, train=replace(config.train, micro_batch=None)))
     validate.adapter(config)
     if config.plan.node_share + config.plan.job_share > 1:
         raise UserError("plan.node_share and plan.job_share are shares of all failures. Together they must not pass 1.")
@@ -124,7 +128,7 @@ def _with_assumptions(config: Config, named: set[str]) -> tuple[Config, dict[str
         raise UserError(f"The {config.hardware.name} has no FP8 arithmetic. Try precision=bf16.")
     p = config.parallel
     # With plan.days the node count is not chosen yet. Validate with a count that the parallel sizes divide.
-    nodes = p.pp * p.cp * (p.shards or 1) if config.plan.days else launcher.nodes
+    nodes = p.pp * p.cp * p.ep * (p.shards or 1) if config.plan.days else launcher.nodes
     layouts.check(replace(config, launcher=replace(launcher, kind="slurm", nodes=nodes, procs_per_node=per_node)))
     return config, assumed
 
@@ -147,9 +151,9 @@ def _measured_correction(config: Config) -> float:
     if ran.script_name:
         raise UserError(f"plan.measured_run={run.path} runs a script. Give a run of the built-in trainer.")
     if ran.model.is_external:
-        raise UserError(
-            f"plan.measured_run={run.path} does not train keepstep's decoder, and only that can be planned."
-        )
+        if not (ran.resolved.survey and (sizes := ran.resolved.survey.sizes)):
+            raise UserError(f"plan.measured_run={run.path} trains a model whose sizes the planner does not know.")
+        ran = replace(ran, model=replace(ran.model, **sizes))  # type: ignore[arg-type]
     if len(rows := journal.tail(run.metrics)[1:]) < 3:
         raise UserError(f"plan.measured_run={run.path} has too few steps to measure. Let it take four or more.")
     devices = [event["device"] for event in journal.tail(run.events) if "device" in event]

@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from keepstep.trainer.config import Config, dims
+from keepstep.trainer.config.resolved import Survey
 from keepstep.utils import units
 
 
@@ -19,12 +20,18 @@ class Layout(NamedTuple):
     micro: int  # sequences in a micro-batch
     passes: int  # micro-batches in a step, on each data-parallel rank
     cp: int = 1  # the context-parallel size; these ranks are counted within replicas x shards
+    ep: int = 1  # the expert-parallel size, likewise
 
     @classmethod
     def of(cls, config: Config) -> "Layout":
         d, p = dims.ParallelDims.of(config), config.parallel
         batch = dims.micro_batch(config), dims.passes(config, d.data)
-        return cls(p.kind, d.replicas, d.shards, d.tp, d.pp, p.stages // p.pp, config.train.recompute, *batch, d.cp)
+        stages, recompute = p.stages // p.pp, config.train.recompute
+        return cls(p.kind, d.replicas, d.shards, d.tp, d.pp, stages, recompute, *batch, d.cp, d.ep)
+
+    @property
+    def of_experts(self) -> dims.ParallelDims:
+        return dims.ParallelDims(1, self.replicas, self.shards, 1, ep=self.ep).of_experts
 
     @property
     def gpus(self) -> int:
@@ -46,7 +53,10 @@ class Stage(NamedTuple):
 
 
 class Work:
-    """A config's sizes. `block` is one transformer layer's parameters, and `q` and `kv` are attention's widths."""
+    """A config's sizes. `block` is one transformer layer's parameters, and `q` and `kv` are attention's widths.
+
+    Of a mixture, `block` and `ffn` count only the experts that a token uses.
+    """
 
     def __init__(self, config: Config) -> None:
         model, adapter, linears = config.model, config.adapter, config.model.linears
@@ -63,18 +73,27 @@ class Work:
         self.table = model.vocab * model.dim  # parameters of the embedding, or of the output head
         self.trained = config.trained_parameters
         self.adapted = [layer for name, layer in linears.items() if adapter.adapts(name)]
-        self.block_trained = self.trained // model.n_layers if self.frozen else self.block
-        # Bytes of one block's weights as the matmuls read them.
-        self.block_bytes = self.block * (36 / 64 if adapter.kind == "qlora" else self.size)
+        self.survey = survey = config.resolved.survey or Survey()
+        self.experts = survey.in_experts / model.n_layers  # the parameters of one block's experts
+        used_share = survey.experts_per_token / survey.experts if survey.experts else 1
+        self.used_experts, self.experts_trained = self.experts * used_share, self.experts
+        if self.frozen:
+            self.experts_trained = survey.idle_trained / model.n_layers / (1 - used_share) if used_share < 1 else 0
+        # These two leave out the experts. `block_bytes` are those of the weights as the matmuls read them.
+        dense = self.block - self.used_experts
+        self.block_trained = self.trained // model.n_layers - self.experts_trained if self.frozen else dense
+        self.block_bytes = dense * (36 / 64 if adapter.kind == "qlora" else self.size)
         # The parameters and widths of the layers in any format below BF16, averaged over the blocks.
-        narrow = [linears[name] for name in dims.narrow_layers(config)]
+        narrow = [linears[name] for name in dims.narrow_layers(config) if name in linears]
         share = len(dims.narrow_blocks(config)) / model.n_layers
         self.narrow_parameters = share * sum(layer.inputs * layer.outputs for layer in narrow)
         self.narrow_widths = share * sum(layer.inputs + layer.outputs for layer in narrow)
         self.emulated = config.precision.is_block_scaled and not (
             config.hardware.fp4_tflops and dims.fits_tiles(config)
         )
-        frozen = model.n_layers * (self.block_bytes - self.size * self.block) + self.size * model.parameters
+        if self.frozen:  # these matrices are held in FP8
+            self.block_bytes -= self.narrow_parameters
+        frozen = model.n_layers * (self.block_bytes - self.size * dense) + self.size * config.parameters
         self.checkpoint_bytes = config.checkpoint_bytes
         self.moment_bytes = self.checkpoint_bytes / self.trained - 4  # for each trained parameter, on average
         self.state_bytes = 4 * self.trained + self.checkpoint_bytes + (frozen if self.frozen else 0)
@@ -89,6 +108,10 @@ class Work:
         self.saved_widths = sum(outputs for _, outputs in matmuls[::2])
         self.recomputed_share = sum(inputs * outputs for inputs, outputs in matmuls[1::2]) / self.block
 
+    def compiles_blocks(self, layout: Layout) -> bool:
+        """torch cannot compile a mixture's blocks if they are recomputed."""
+        return self.compiled and not (self.experts and layout.recompute != "none")
+
     def tokens(self, layout: Layout) -> int:
         """The tokens of one micro-batch that a tensor group holds."""
         return layout.micro * self.seq_len // layout.cp
@@ -102,7 +125,7 @@ class Work:
 
     def autocasts(self, layout: Layout) -> bool:
         """Whether the model runs under autocast, as in plain DDP. Other layouts gather in the compute dtype."""
-        is_plain_ddp = layout.kind == "ddp" and layout.tp * layout.cp * layout.pp == 1
+        is_plain_ddp = layout.kind == "ddp" and layout.tp == layout.cp == layout.pp == layout.ep == 1
         return is_plain_ddp and not self.config.precision.is_block_scaled
 
     def stages(self, layout: Layout) -> list[Stage]:

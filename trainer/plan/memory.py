@@ -5,6 +5,9 @@ from typing import NamedTuple
 from keepstep.trainer.config.shape import attends_in_fp32, loss_rows
 from keepstep.trainer.plan.inputs import Layout, Stage, Work
 
+# A mixture's block compiles in several pieces, and saves so much more than is counted. Fitted to Qwen3-30B-A3B.
+_MIXTURE_SAVES = 1.2
+
 
 class Memory(NamedTuple):
     weights: float
@@ -26,19 +29,25 @@ def _stage(work: Work, layout: Layout, stage: Stage) -> Memory:
     trained_tables = 0 if work.frozen else tables
     trained = stage.layers * work.block_trained / tp + trained_tables
     in_use = stage.layers * work.block_bytes / tp + size * tables
-    on_device = 0.0 if work.config.parallel.offload_optimizer and not work.cpu else trained / shards
-    weights = 4 * on_device + (in_use / shards if work.frozen or zero3 else 0)
+    # Of one block's experts, a rank computes with these. FSDP shards them further.
+    experts_trained, expert_bytes = work.experts_trained / layout.ep, size * work.experts / layout.ep
+    expert_blocks = stage.layers / layout.of_experts.shards
+    is_offloaded = work.config.parallel.offload_optimizer and not work.cpu
+    on_device = 0.0 if is_offloaded else trained / shards + expert_blocks * experts_trained
+    weights = 4 * on_device + (in_use / shards + expert_blocks * expert_bytes if work.frozen or zero3 else 0)
 
-    reducing = 0 if plain else (size + 4) * work.block_trained / tp  # a block's gradient, and its fp32 copy to reduce
+    # A block's gradient, and its fp32 copy to reduce
+    reducing = 0 if plain else (size + 4) * (work.block_trained / tp + experts_trained)
     embeds = layout.pp == 1 or (stage.tables and not stage.head)
     # DTensor leaves the embedding's gradient unsharded.
     whole_table = work.table if tp > 1 and embeds and not work.frozen else 0
     if plain:  # the working copies of the blocks and the head. In fp32 they are the weights themselves.
-        gathered = 2 * (trained - trained_tables + (0 if work.frozen else work.table)) if size == 2 else 0
+        in_blocks = trained - trained_tables + stage.layers * experts_trained
+        gathered = 2 * (in_blocks + (0 if work.frozen else work.table)) if size == 2 else 0
     elif layout.pp > 1:  # a pipeline gathers once a step, and accumulates all micro-batches before it reduces
         gathered = in_use + 4 * trained + 4 * whole_table * (1 - 1 / tp)
     else:
-        gathered = size * tables + 2 * work.block_bytes / tp
+        gathered = size * tables + 2 * (work.block_bytes / tp + expert_bytes)
     tokens, (saved, working) = work.tokens(layout), _block(work, layout)
     head = work.table / tp if stage.head and not work.frozen else 0
     activations = tokens * (stage.in_flight * stage.layers * saved + 4 * size * work.dim * stage.head / tp)
@@ -63,17 +72,21 @@ def _stage(work: Work, layout: Layout, stage: Stage) -> Memory:
 def _block(work: Work, layout: Layout) -> tuple[float, float]:
     """Bytes per token: what each block saves for the backward pass, and what the block being computed adds."""
     size, dim, tp, gpt = work.size, work.dim, layout.tp, work.model.gpt
+    compiled = work.compiles_blocks(layout)
     casts = work.autocasts(layout) and size == 2 and not work.frozen
     stream = dim * (4 if casts else size)
-    norms = 2 * (4 * dim * (1 + (tp > 1)) if work.cpu and not (gpt or work.compiled) else stream)
-    inner: float = (2 if gpt else 3 if work.compiled else 4) * work.ffn + 2 * (work.q + work.kv)
+    norms = 2 * (4 * dim * (1 + (tp > 1)) if work.cpu and not (gpt or compiled) else stream)
+    inner: float = (2 if gpt else 3 if compiled else 4) * work.ffn + 2 * (work.q + work.kv)
+    if work.experts:  # each of a token's experts saves its input and its output
+        inner += 2 * work.survey.experts_per_token * dim
     if layout.cp > 1:  # attention holds repeated and padded heads, and its output both before and after the all-to-all
         inner += work.all_to_all_values(layout) - work.q - 2 * work.kv
     if size == 2 and attends_in_fp32(work.seq_len, work.cpu):
         inner += 3 * work.q + 2 * work.kv  # in fp32 at twice the bytes, plus attention's output in BF16
-    inputs = size * dim * (3 - gpt if casts and not work.compiled else 2)  # replicated on each rank of a tensor group
+    inputs = size * dim * (3 - gpt if casts and not compiled else 2)  # replicated on each rank of a tensor group
     dropped = (size + 1) * sum(layer.inputs for layer in work.adapted) if work.config.adapter.dropout else 0
     whole, ffn_gradients = (norms + size * inner) / tp + inputs + dropped, 2 * size * work.ffn / tp
+    whole *= _MIXTURE_SAVES if work.experts else 1
     if layout.recompute == "none":
         return whole, ffn_gradients
     widths = work.q + work.saved_widths

@@ -15,6 +15,7 @@ _FIELDS = {
     "parallel.kind": "kind",
     "parallel.tp": "tp",
     "parallel.cp": "cp",
+    "parallel.ep": "ep",
     "parallel.pp": "pp",
     "parallel.schedule": "stages",
     "parallel.stages_per_rank": "stages",
@@ -28,7 +29,7 @@ def named_fields(p: Parallel, train: Train, named: Collection[str]) -> dict[str,
     """The `Layout` fields that the `named` keys set, with their values."""
     stages = p.stages_per_rank if p.schedule == "interleaved" else 1
     values: dict[str, Any] = {"kind": p.kind, "tp": p.tp, "pp": p.pp, "stages": stages, "shards": p.shards}
-    values |= {"cp": p.cp, "recompute": train.recompute, "micro": train.micro_batch}
+    values |= {"cp": p.cp, "ep": p.ep, "recompute": train.recompute, "micro": train.micro_batch}
     fields = {_FIELDS.get(key) for key in named} | ({"kind"} if p.offload_optimizer else set())
     return {field: value for field, value in values.items() if field in fields and value}
 
@@ -36,7 +37,7 @@ def named_fields(p: Parallel, train: Train, named: Collection[str]) -> dict[str,
 def of_layout(p: Parallel, layout: Layout) -> dict[str, Any]:
     """The overrides that select `layout`. Keys at their default in both it and `p` are left out."""
     settings: dict[str, Any] = {"parallel": layout.kind}
-    for key, size in (("tp", layout.tp), ("cp", layout.cp), ("pp", layout.pp)):
+    for key, size in (("ep", layout.ep), ("tp", layout.tp), ("cp", layout.cp), ("pp", layout.pp)):
         if size > 1 or getattr(p, key) > 1:
             settings[f"parallel.{key}"] = size
     if layout.stages > 1:
@@ -53,7 +54,7 @@ def to_launch(config: Config, outcome: Outcome, tokens: int, args: Sequence[str]
     launcher, train = config.launcher, config.train
     settings = of_layout(config.parallel, outcome.layout) | {"precision": config.precision.kind}
     settings |= {"data.seq_len": config.data.seq_len, "train.global_batch": outcome.batch}
-    if config.plan.tokens or not (train.epochs or (config.model.source and not (train.steps or train.tokens))):
+    if config.plan.tokens or not (train.epochs or (config.model.is_pretrained and not (train.steps or train.tokens))):
         settings["train.tokens"] = tokens
         settings |= {f"train.{key}": "null" for key in ("steps", "epochs") if getattr(train, key)}
     if (launcher.min_nodes or 0) > outcome.nodes:

@@ -25,11 +25,13 @@ def one(plan: JsonDict) -> str:
     nodes = "1 node" if plan["nodes"] == 1 else f"{plan['nodes']:,} nodes"
     if_it_fitted = "" if plan["fits_memory"] else ", if it fitted"
     offloaded = f", and the optimizer {storage['offloaded_per_node']}" if plan["storage"]["offloaded_per_node"] else ""
+    active = f" ({plan['active_parameters']:,} for a token)" if plan["active_parameters"] < plan["parameters"] else ""
     measured = ""
     if assumed["measured_run"]:
         measured = f". The measured run took {plan['correction']:.3g} times as long as modelled"
     lines = {
-        "work": f"{plan['model']}, {plan['parameters']:,} parameters, {plan['tokens']:.3g} tokens, {plan['precision']}",
+        "work": f"{plan['model']}, {plan['parameters']:,} parameters{active}, {plan['tokens']:.3g} tokens, "
+        f"{plan['precision']}",
         "cluster": f"{plan['gpus']:,} x {hardware['name']}, in {nodes}, and {plan['spares']} spare",
         "layout": f"{_layout(plan)}; a step has {plan['layout']['batch']:,} sequences of {plan['seq_len']:,}",
         "time": f"{_days(plan)} days, {plan['gpu_hours']:,.0f} GPU hours{if_it_fitted}",
@@ -89,7 +91,7 @@ def several(plans: Sequence[JsonDict]) -> str:
 
 def _layout(plan: JsonDict) -> str:
     layout = plan["layout"]
-    dims = "".join(f" x {key} {layout[key]}" for key in ("cp", "tp", "pp") if layout[key] > 1)
+    dims = "".join(f" x {key} {layout[key]}" for key in ("ep", "cp", "tp", "pp") if layout[key] > 1)
     stages = f" ({layout['stages']} stages each)" if layout["stages"] > 1 else ""
     return f"{layout['kind']}{dims}{stages}, micro-batch {layout['micro']}, recompute {layout['recompute']}"
 

@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 def _good_batch(work: Work, tokens: int) -> int:
     """A global batch, in sequences, from DeepSeek's fit of batch size to training FLOPs (arXiv 2401.02954)."""
-    if work.model.source or work.frozen:
+    if work.model.is_pretrained or work.frozen:
         return _FINE_TUNING_BATCH
     return max(1, round(0.292 * (6 * work.model.parameters * tokens) ** 0.3271 / work.seq_len))
 
@@ -113,19 +113,20 @@ class Search:
     def _shapes(self) -> Iterator[Layout]:
         """Candidate layouts with a data-parallel size of 1, the likeliest first."""
         work, model = self._work, self._work.model
-        refuses_tp = work.frozen or work.config.precision.is_block_scaled
+        refuses_tp = model.is_external or work.config.adapter.kind == "qlora" or work.config.precision.is_block_scaled
         max_tp = 1 if refuses_tp else math.gcd(work.per_node, model.n_heads, model.kv_heads, model.ffn, work.seq_len)
         choices: dict[str, list[Any]] = {
-            "pp": [1, 2, 4, 8, 16],
+            "pp": [1] if model.is_external else [1, 2, 4, 8, 16],
             "stages": [1, 2, 4],
             "kind": ["fsdp", "hsdp", "ddp"],
             "tp": [n for n in range(1, min(max_tp, 8) + 1) if max_tp % n == 0],
             "cp": [n for n in (1, 2, 4, 8, 16) if n == 1 or self._suits_context_parallelism(n)],
+            "ep": [n for n in (1, 2, 4, 8, 16, 32, 64) if n == 1 or self._suits_expert_parallelism(n)],
             "recompute": ["none", "selective", "full"],
             "micro": [n for n in (1, 2, 4, 8, 16, 32, 64) if n == 1 or n * work.seq_len <= _MOST_MICRO_TOKENS],
         }
         choices |= {key: [value] for key, value in self._fixed.items() if key in choices}
-        for pp, stages, kind, tp, cp, recompute, micro in itertools.product(*choices.values()):
+        for pp, stages, kind, tp, cp, ep, recompute, micro in itertools.product(*choices.values()):
             if pp == 1 and stages == choices["stages"][0]:
                 stages = 1
             elif pp == 1 or pp * stages > model.n_layers:
@@ -133,11 +134,15 @@ class Search:
             needless = pp > 1 and micro > 1 and micro * work.seq_len > 16384 and "micro" not in self._fixed
             needless |= kind == "hsdp" and tp == work.per_node and "kind" not in self._fixed  # the same as ddp
             needless |= cp > 1 and micro > 1 and "cp" not in self._fixed and "micro" not in self._fixed
-            if not (needless or (kind == "zero3" and tp * cp * pp > 1) or work.seq_len % (tp * cp)):
-                yield Layout(kind, 1, 1, tp, pp, stages, recompute, micro, pp, cp)
+            if not (needless or (kind == "zero3" and tp * cp * pp * ep > 1) or work.seq_len % (tp * cp)):
+                yield Layout(kind, 1, 1, tp, pp, stages, recompute, micro, pp, cp, ep)
 
     def _suits_context_parallelism(self, parts: int) -> bool:
-        return self._work.seq_len // parts >= _FEWEST_CONTEXT_TOKENS and self._work.model.n_heads % parts == 0
+        model, is_long = self._work.model, self._work.seq_len // parts >= _FEWEST_CONTEXT_TOKENS
+        return is_long and model.n_heads % parts == 0 and not model.is_external
+
+    def _suits_expert_parallelism(self, parts: int) -> bool:
+        return self._work.survey.has_standard_experts and self._work.survey.experts % parts == 0
 
     def _first(self, shape: Layout, start: int, end: int) -> Layout | None:
         """`shape` on the first node count from `start` to `end` (upward or downward) on which it is valid."""
@@ -153,7 +158,7 @@ class Search:
     def _on_nodes(self, shape: Layout, nodes: int) -> Layout | None:
         """`shape` with data parallelism added to fill `nodes`. None if it is invalid there, or a duplicate."""
         data, odd = divmod(nodes * self._work.per_node, shape.tp * shape.pp)
-        if odd or not data or data % shape.cp:
+        if odd or not data or data % shape.cp or data % shape.ep:
             return None
         in_a_node = math.gcd(self._work.per_node // shape.tp, data)
         shards = {"ddp": 1, "hsdp": self._fixed.get("shards", in_a_node)}.get(shape.kind, data)

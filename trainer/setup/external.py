@@ -89,6 +89,24 @@ def _surveyed(config: Config, prefer_frozen: bool) -> Config:
     return replace(config, resolved=replace(config.resolved, survey=found))
 
 
+def outlined(config: Config) -> Config:
+    """For the planner: surveys a model of transformers, and puts its sizes under `model`. It reads no weights."""
+    return processes.in_child(_outlined, config)
+
+
+def _outlined(config: Config) -> Config:
+    from keepstep.trainer.external import building, survey
+
+    with own_code.trying(config, f"{config.model.source} cannot train", prefer_frozen=False):
+        config = _with_sources_vocabulary(config)
+        found, _ = survey.take(replace(config, model=replace(config.model, init="random")))
+    if not found.sizes:
+        raise UserError(f"The planner knows only models with attention, and finds none in {config.model.source}.")
+    is_tied = bool(getattr(building.settings(config), "tie_word_embeddings", False))
+    sizes: dict[str, Any] = found.sizes | {"tie_embeddings": is_tied}
+    return replace(config, model=replace(config.model, **sizes), resolved=replace(config.resolved, survey=found))
+
+
 def _with_sources_vocabulary(config: Config) -> Config:
     from keepstep.trainer.external import building
 

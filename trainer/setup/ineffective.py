@@ -6,6 +6,7 @@ from pathlib import Path
 
 from keepstep.launch.setup.ineffective import Rule, broken, launcher_rules
 from keepstep.trainer.config import Config, Model, length
+from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.config.shape import EXTERNAL_KEYS
 from keepstep.trainer.data import samples, sources
 
@@ -104,6 +105,11 @@ def _training(config: Config) -> Iterator[Rule]:
     yield Rule("optim", ("momentum",), "optim=muon", optim.kind == "muon")
     yield Rule("parallel", ("schedule", "stages_per_rank"), "parallel.pp above 1", parallel.pp > 1)
     yield Rule("parallel", ("stages_per_rank",), "parallel.schedule=interleaved", parallel.interleaved)
+    survey = config.resolved.survey or Survey()
+    yield Rule("loss", ("balance_over",), "a mixture with a balancing loss", survey.balance_weight > 0)
+    yield Rule(
+        "optim", ("router_bias_rate",), "a mixture whose routers have a bias, and no adapter", bool(survey.biases)
+    )
     precision = config.precision
     yield Rule("precision", ("scaling",), "precision=fp8", precision.kind == "fp8")
     yield Rule("precision", ("min_width",), "precision=fp8, mxfp8 or nvfp4", precision.is_narrow)

@@ -22,6 +22,9 @@ def check(config: Config) -> None:
     if p.shards and p.kind != "hsdp":
         raise UserError("Only parallel=hsdp takes parallel.shards. Try that, or parallel.shards=null.")
 
+    if p.ep > 1:
+        _check_experts(config)
+
     split = {"model.n_heads": model.n_heads, "model.n_kv_heads": model.kv_heads, "model.ffn_dim": model.ffn}
     split["data.seq_len"] = config.data.seq_len
     if model.is_external:  # an external model's sizes are checked by its survey
@@ -65,6 +68,31 @@ def check_ranks(config: Config, max_tp: int = 0) -> None:
     if p.shards and (data := groups // p.pp) % p.shards:
         remedy = f"Try parallel.shards={nearest_divisor(data, p.shards)}."
         raise UserError(f"parallel.shards={p.shards} does not divide the {data} data-parallel ranks. {remedy}")
+
+
+def _check_experts(config: Config) -> None:
+    """Before an external model's survey, it checks only what does not depend on the model."""
+    p, survey = config.parallel, config.resolved.survey
+    if config.model.implementation != "transformers" or (survey and not survey.experts_per_token):
+        raise UserError("parallel.ep divides a mixture's experts, and this model is dense. Try parallel.ep=1.")
+    if survey and not survey.has_standard_experts:
+        raise UserError(
+            "parallel.ep needs transformers' standard experts module, which this model lacks. Try parallel.ep=1."
+        )
+    if p.kind == "zero3":
+        raise UserError("parallel=zero3 takes no expert parallelism. Try parallel=fsdp, which shards as much.")
+    if p.tp > 1:
+        raise UserError("Expert parallelism takes no tensor parallelism. Try parallel.tp=1.")
+    if survey:
+        _check_expert_groups(config, survey.experts)
+
+
+def _check_expert_groups(config: Config, experts: int) -> None:
+    ep = config.parallel.ep
+    for count, name in ((experts, "experts"), (config.ranks, "ranks")):
+        if count % ep:
+            nearest = nearest_divisor(math.gcd(experts, config.ranks), ep)
+            raise UserError(f"parallel.ep={ep} does not divide the {count} {name}. Try parallel.ep={nearest}.")
 
 
 def _check_external(config: Config) -> None:

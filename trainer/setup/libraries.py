@@ -17,8 +17,10 @@ def check(config: Config) -> None:
         _require("deepspeed>=0.20.3,<0.21", "parallel=zero3")
     if config.precision.is_narrow:
         _require("torchao>=0.18", f"precision={config.precision.kind}")
-    if config.adapter.kind == "qlora" and (parallel.kind != "ddp" or parallel.pp * parallel.cp > 1):
+    if config.adapter.kind == "qlora" and not parallel.is_plain_ddp:
         _require("torch>=2.13", "Sharding QLoRA's 4-bit weights")
+    if config.adapter.kind == "lora" and config.precision.kind == "fp8" and not parallel.is_plain_ddp:
+        _require("torch>=2.13", "Sharding frozen FP8 weights")
 
 
 def _require(text: str, feature: str) -> None:

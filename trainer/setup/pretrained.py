@@ -44,10 +44,10 @@ class NotOurs(UserError):
     """The source is a model that our decoder does not implement, but that transformers may support."""
 
 
-def describe_any(config: Config) -> Config:
+def describe_any(config: Config, adapter_needs_source: bool = True) -> Config:
     """Like `describe`, but falls back to transformers for a model that our decoder does not implement."""
     try:
-        return describe(config)
+        return describe(config, adapter_needs_source)
     except NotOurs as error:
         print(f"Note: {error} It trains as model=transformers.", file=sys.stderr)
         return describe(replace(config, model=replace(config.model, implementation="transformers")))

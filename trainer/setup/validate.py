@@ -81,15 +81,20 @@ def adapter(config: Config) -> None:
         if given != Adapter():
             raise UserError("The keys under `adapter` need adapter=lora or adapter=qlora.")
         return
-    if config.parallel.tp > 1 or config.precision.is_narrow:
-        name = config.precision.kind.upper() if config.precision.is_narrow else "FP8"
+    kind = config.precision.kind
+    if config.precision.is_block_scaled:
+        raise UserError(f"An adapter takes no {kind.upper()}. Try precision=fp8 or precision=bf16.")
+    if kind == "fp8" and given.kind == "qlora":
         raise UserError(
-            f"An adapter takes neither tensor parallelism nor {name}. Try parallel.tp=1 and precision=bf16."
+            "QLoRA holds the frozen matrices in 4 bits, and not in FP8. Try adapter=lora or precision=bf16."
         )
+    if kind == "fp8" and config.parallel.kind == "zero3":
+        raise UserError("DeepSpeed cannot shard frozen FP8 weights. Try parallel=fsdp, or precision=bf16.")
     if given.kind == "qlora" and config.parallel.kind == "zero3":
         raise UserError("DeepSpeed cannot shard 4-bit weights. Try parallel=fsdp, or adapter=lora.")
     if not model.is_external:  # the survey checks an external model's layers
         given.check_fits([(name, layer.inputs) for name, layer in model.linears.items()])
+        given.check_parts([layer.inputs for layer in model.linears.values() if layer.split], config.parallel.tp)
 
 
 def even_batch(config: Config) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from transformers import LlamaConfig
+from transformers import AutoConfig, LlamaConfig
 
 from keepstep.launch import cli
 from keepstep.launch.config import schema
@@ -21,6 +21,7 @@ from keepstep.trainer.config import Config, Resolved, synonyms
 from keepstep.trainer.config.dims import ParallelDims
 from keepstep.trainer.setup import layouts, resolve
 from tests.harness import REPO, SMALL, TEXT, keepstep
+from tests.models import QWEN3_30B
 
 MANUAL = (*SMALL, "launcher=manual")  # sets the run up, and starts nothing
 
@@ -261,6 +262,9 @@ def test_a_recipe_is_whole_but_for_its_data_and_says_whether_it_has_run(call, re
     if "lora" in recipe:  # the hub's own is gated
         LlamaConfig(hidden_size=8192, num_attention_heads=64, num_key_value_heads=8).save_pretrained("base")
         args.append("model.source=base")
+    if "qwen3" in recipe:
+        AutoConfig.for_model(**QWEN3_30B).save_pretrained("base")
+        args += ["model.source=base", "data.tokenizer=bytes"]
     assert "YOUR_DATA does not exist" in call("data", "prepare", *args, code=2)
     config = resolve.without_data(compose.compose(args)[0][0])
     assert layouts.uneven_batch(config) is None and config.launcher.gpus == 8

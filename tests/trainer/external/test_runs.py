@@ -57,7 +57,13 @@ def train_with_transformers(run):
 @pytest.mark.parametrize(("family", "later"), [("gemma2", "parallel.tp=2"), ("mixtral", "parallel=zero3")])
 @pytest.mark.slow
 def test_ten_steps_on_two_layouts_with_a_kill_are_those_of_transformers(new_run, tmp_path, family, later):
-    overrides = *TEN_STEPS, *TEXTS, "train.micro_batch=1", "launcher.procs_per_node=2", "checkpoint.shared.keep_every=6"
+    overrides = (
+        *TEN_STEPS,
+        *TEXTS,
+        "loss.balance_over=sequence",
+        "launcher.procs_per_node=2",
+        "checkpoint.shared.keep_every=6",
+    )
     run = new_run(*overrides, "parallel=fsdp", base=fine_tuning(tmp_path, family)).start(until=5)
     run.signal(1, signal.SIGKILL)
     run.finish()

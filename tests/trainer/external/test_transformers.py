@@ -133,18 +133,12 @@ def _layouts(base, common, layouts, ranks, **options):
             4,
             ["parallel=hsdp parallel.shards=2 train.recompute=full", "parallel=fsdp parallel.tp=2"],
         ),
-        (
-            "qwen3_moe",
-            f"{TEXTS} train.micro_batch=1 model=transformers model.init=random optim.lr=1e-3",
-            3,
-            ["parallel=ddp", "parallel=fsdp train.recompute=selective", "parallel=zero3 train.recompute=full"],
-        ),
-        ("phi3", "adapter=lora", 2, ["parallel=fsdp", "parallel=zero3"]),
+        ("phi3", "adapter=lora", 2, ["parallel=fsdp", "parallel=zero3", "parallel.tp=2"]),
+        ("gemma3_text", "adapter=lora adapter.dropout=0.1", 2, ["parallel.tp=2"]),
     ],
 )
 def test_a_layout_takes_the_steps_of_one_rank(tmp_path, family, common, ranks, layouts):
     base = fine_tuning(tmp_path, family)
-    base = base[1:] if "model=" in common else base
     alone, others = _layouts(base, common, layouts, ranks, uneven=False)
     for ours in others:
         torch.testing.assert_close(ours, alone, rtol=0, atol=1e-5)

@@ -67,6 +67,7 @@ def test_our_losses_are_pefts_from_the_same_adapter_and_batches(tmp_path):
             "gpt2", "adapter=qlora adapter.dropout=0.2", 2, "parallel.pp=2 train.compile=true", marks=pytest.mark.slow
         ),
         ("qwen3", "adapter=none", 4, "parallel=fsdp parallel.tp=2"),
+        ("gpt2", "adapter=lora adapter.dropout=0.2 adapter.rank=3", 4, "parallel=fsdp parallel.tp=2"),
     ],
 )
 def test_fine_tuning_takes_the_steps_of_one_rank_in_each_layout(tmp_path, family, method, ranks, layout):
@@ -74,6 +75,56 @@ def test_fine_tuning_takes_the_steps_of_one_rank_in_each_layout(tmp_path, family
     ours = run(f"{method} {layout}", ranks)
     torch.testing.assert_close(ours, run(method), rtol=0, atol=1e-5)
     assert all(("lora_" in name) == (method != "adapter=none") and tensor.any() for name, tensor in ours[2].items())
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("method", "settings", "ranks", "layout"),
+    [
+        ("adapter=qlora adapter.targets=[q_proj,down_proj]", {"hidden_size": 128}, 2, "train.recompute=selective"),
+        ("adapter=lora adapter.tokens=[2,3,300]", {}, 2, ""),
+        pytest.param(
+            "adapter=lora adapter.tokens=[2,3]",
+            {"tie_word_embeddings": True},
+            4,
+            "parallel.pp=2",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("adapter=lora adapter.modules_to_save=[lm_head]", {}, 4, "parallel.cp=2", marks=pytest.mark.slow),
+        pytest.param("adapter=lora adapter.dropout=0.2", {}, 2, "train.compile=true", marks=pytest.mark.slow),
+    ],
+)
+def test_under_tensor_parallelism_an_adapter_takes_the_steps_of_one_rank(tmp_path, method, settings, ranks, layout):
+    run = partial(train, steps=3, uneven=False, base=fine_tuning(tmp_path, **settings), prepare=trace_only)
+    torch.testing.assert_close(run(f"{method} parallel.tp=2 {layout}", ranks), run(method), rtol=0, atol=1e-5)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [
+        ("qwen2", 4, "parallel=fsdp parallel.tp=2"),
+        pytest.param("llama", 2, "precision.scaling=rowwise train.compile=true", marks=pytest.mark.slow),
+        pytest.param("gemma3_text", 2, "parallel.tp=2", marks=pytest.mark.slow),
+    ],
+)
+def test_an_adapter_on_frozen_fp8_tracks_fp32(tmp_path, family, ranks, layout):
+    run = partial(train, steps=3, uneven=False, base=fine_tuning(tmp_path, family), prepare=trace_only)
+    method = "adapter=lora adapter.targets=[q_proj,o_proj]"
+    ours, exact = run(f"{method} precision=fp8 {layout}", ranks), run(method)
+    torch.testing.assert_close(ours[0], exact[0], rtol=0.08, atol=0)
+    for name in (name for name in exact[2] if name.startswith("exp_avg/")):
+        assert 0.9 < F.cosine_similarity(ours[2][name].flatten(), exact[2][name].flatten(), 0) < 1
+
+
+def test_with_fp8_the_frozen_matrices_take_a_byte_for_a_weight_and_the_adapter_stays_in_fp32(tmp_path):
+    config = configure("adapter=lora adapter.targets=[q_proj] precision=fp8", base=fine_tuning(tmp_path))
+    block = fresh(ALONE, config).model.blocks[0]
+    stored = AutoModelForCausalLM.from_pretrained(tmp_path / "base").model.layers[0].mlp.down_proj.weight
+    layer = block.mlp.down_proj
+    values = layer.weight.view(torch.float8_e4m3fn).float() * layer.weight_fp8_scale
+    torch.testing.assert_close(values, stored, rtol=2**-4, atol=1e-5)
+    assert layer.weight.itemsize == 1 and block.self_attn.q_proj.lora_A.dtype == torch.float32
 
 
 def test_dropout_drops_its_share_independently():
@@ -100,6 +151,7 @@ def test_nf4_has_the_published_levels_and_takes_four_and_a_half_bits():
     [
         pytest.param("gpt2", "adapter=lora parallel=zero3", marks=pytest.mark.slow),
         ("llama", "adapter=qlora parallel=fsdp precision=bf16"),
+        pytest.param("llama", "adapter=lora parallel.tp=2 precision=fp8", marks=pytest.mark.slow),
     ],
 )
 def test_an_adapter_survives_a_kill_bit_for_bit_and_exports_with_our_logits(new_run, tmp_path, family, layout):

@@ -4,6 +4,7 @@ import pytest
 
 from keepstep.launch import cli
 from tests.harness import TEXT, keepstep
+from tests.models import QWEN3_30B
 
 BIG = "model=llama3-70b hardware=h100 plan.tokens=1e12"
 
@@ -171,3 +172,17 @@ def test_no_plan_gives_a_block_scaled_format_the_tensor_parallelism_that_it_refu
     found = plan("model=llama3-70b hardware=b200 precision=nvfp4 plan.tokens=1e12 plan.days=21")
     keys = [key for each in (found, *found["runners_up"]) for key in each["overrides"]]
     assert found["fits"] and {key for key in keys if key.startswith("parallel.tp")} <= {"parallel.tp=1"}
+
+
+@pytest.mark.models
+def test_a_mixture_holds_all_its_experts_and_computes_with_those_that_a_token_uses(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B | {"num_hidden_layers": 4}))
+    model = f"model=transformers model.init=random model.source={tmp_path} launcher.nodes=2 train.global_batch=16"
+    whole, divided = plan(model), plan(f"{model} parallel.ep=8")
+    expert = 4 * 3 * 2048 * 768  # over all layers
+    assert whole["parameters"] - whole["active_parameters"] == 120 * expert
+    saved = (whole["memory"]["weights"] - divided["memory"]["weights"]) * 2**30
+    assert saved == pytest.approx(4 * 112 * expert) and "parallel.ep=8" in divided["overrides"]
+    used = whole["active_parameters"] - 151936 * 2048  # the embedding is no matmul
+    flops = whole["mfu"] * 989e12 / whole["tokens_per_s_per_gpu"]
+    assert flops == pytest.approx(6 * used + 12 * 4 * 4096 * whole["seq_len"], rel=1e-3)
