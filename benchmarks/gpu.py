@@ -118,7 +118,7 @@ def transformers() -> bool:
 
 
 def mixture() -> bool:
-    """A Qwen3-MoE of 1.6B parameters, of which a token uses 0.3B. One GPU holds all its experts."""
+    """A Qwen3-MoE of 1.6B parameters, of which a token uses 0.2B. One GPU holds all its experts."""
     settings = mixtures.SMALL | {"hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 16}
     settings |= {"num_key_value_heads": 4, "num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 640}
     with mixtures.source(settings) as folder:

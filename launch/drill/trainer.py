@@ -57,7 +57,8 @@ def _shrunk(config: Config) -> Config:
         replace(config.resolved, procs_per_node=was.procs_per_node or was.gpus or fewest_procs(config)),
     )
     layouts.check_ranks(replace(config, resolved=planned))
-    pp, replicas, shards, tp, cp = (min(n, 2) for n in astuple(ParallelDims.of(replace(config, resolved=planned))))
+    pp, replicas, shards, tp, cp, _ = (min(n, 2) for n in astuple(ParallelDims.of(replace(config, resolved=planned))))
+    p = replace(p, ep=1)  # the tiny model is dense
     p = replace(p, tp=tp, cp=cp, pp=pp, stages_per_rank=2, shards=shards if p.kind == "hsdp" else None)
     procs = max(min(planned.procs_per_node, 2), pp * replicas * shards * tp // nodes)
     fewest = was.min_nodes and (max(1, nodes - 1) if was.min_nodes < was.nodes else nodes)

@@ -191,7 +191,7 @@ class Parallel:
 
     @property
     def is_plain_ddp(self) -> bool:
-        return self.kind == "ddp" and self.tp == self.cp == self.pp == self.ep == 1
+        return self.kind == "ddp" and self.tp == self.cp == self.pp == 1
 
     @property
     def label(self) -> str:

@@ -4,13 +4,12 @@ A token's rows travel to its experts and back by all-to-all, and none is dropped
 arrive, which takes one host sync for each layer and micro-batch.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from keepstep.trainer.external.experts import Experts, reordered
@@ -28,16 +27,19 @@ class Plan(NamedTuple):
 
 
 class ExpertParallel:
-    """Divides one layer's experts, with their biases and adapters, among the ranks of `mesh`."""
+    """Divides one layer's experts, with their biases and adapters, among the ranks of `group`."""
 
-    def __init__(self, experts: Experts, mesh: DeviceMesh, meters: Meters) -> None:
-        self._experts, self._group, self._meters = experts, mesh.get_group(), meters
+    def __init__(
+        self, experts: Experts, group: dist.ProcessGroup, meters: Meters, divide: Callable[[Tensor], Tensor]
+    ) -> None:
+        """`divide` gives this rank's part of a stack, in the form that the engine needs."""
+        self._experts, self._group, self._meters = experts, group, meters
         self.shift = 0  # that of the present batch
         for module in experts.module.modules():
             for name, stack in list(module.named_parameters(recurse=False)):
-                divided = distribute_tensor(stack.detach(), mesh, [Shard(0)], src_data_rank=None)
-                module.register_parameter(name, nn.Parameter(divided, stack.requires_grad))
+                module.register_parameter(name, nn.Parameter(divide(stack.detach()), stack.requires_grad))
         experts.run = self._run
+        meters.expert_modules.append(experts.module)
 
     def _run(self, rows: Tensor, ends: Tensor) -> Tensor:
         meters, stopwatch = self._meters, self._meters.stopwatch

@@ -3,6 +3,7 @@
 Divided experts have a second mesh over the same ranks, in which the expert group takes the place of the tensor group.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from keepstep.checkpoint.boxes import Box
 from keepstep.trainer.config import Config
@@ -38,13 +39,13 @@ class Placement(NamedTuple):
     split_dim: int | None  # the weight's dimension that the mesh's "tp" divides
     shard_dim: int  # and the one that FSDP shards
 
-    def held_by(self, shape: torch.Size, stage_rank: int) -> Box:
+    def held_by(self, shape: Sequence[int], stage_rank: int) -> Box:
         dims, box = self.dims, Box.whole(shape)
         if self.split_dim is not None:
             box = box.share(stage_rank % dims.tp, dims.tp, self.split_dim)
         return box.share(stage_rank // dims.tp % dims.shards, dims.shards, self.shard_dim)
 
-    def owned_by(self, shape: torch.Size, stage_rank: int) -> Box:
+    def owned_by(self, shape: Sequence[int], stage_rank: int) -> Box:
         """The part of a block's parameter that the rank `stage_rank` of its stage owns. See `ParamShard.owned`."""
         dims = self.dims
         box = self.held_by(shape, stage_rank).share(stage_rank // (dims.tp * dims.shards), dims.replicas)
@@ -99,10 +100,10 @@ class Mesh:
         self.owners = Owners(self._stage_group(), self._stage_rank, self._stage_size, self._owned_by)
 
     def holdings(self) -> list[ParamShard]:
-        weights = (named for stage in self.stages for named in stage.weights().items())
+        weights, rank = (named for stage in self.stages for named in stage.weights().items()), self._stage_rank
         return [
-            ParamShard(name, weight, self._placements[name].held_by(weight.shape, self._stage_rank), self._copies(name))
-            for name, weight in weights
+            ParamShard(name, w, tuple(w.shape), self._placements[name].held_by(w.shape, rank), self._copies(name))
+            for name, w in weights
         ]
 
     def allocate(self) -> None:
@@ -120,7 +121,8 @@ class Mesh:
             self._pipeline = Pipeline(stages, self._config, count, self._mesh.get_group("pp"), self._device)
 
     def backward(self, batch: Batch) -> Tensor:
-        self._begin(batch)
+        for layer in self._experts:
+            layer.shift = batch.shift
         if self._dims.pp > 1:
             total = self._pipeline.backward(batch)
             self._sum_partial_gradients()
@@ -138,7 +140,6 @@ class Mesh:
         return self._count_once(total)
 
     def evaluate(self, batch: Batch) -> Tensor:
-        self._begin(batch)
         if self._dims.pp > 1:
             total = self._pipeline.evaluate(batch)
         else:
@@ -167,18 +168,14 @@ class Mesh:
         """Zeroes the loss on all but the first rank of a tensor group, since they all computed the same one."""
         return loss.zero_() if self._mesh.get_local_rank("tp") else loss
 
-    def _begin(self, batch: Batch) -> None:
-        for layer in self._experts:
-            layer.shift = batch.shift
-
     def _divide_experts(self, model: ExternalModel) -> None:
         dims = self._dims.of_experts
         mesh = _mesh_of(dims, self._device)
+        divide = partial(distribute_tensor, device_mesh=mesh["tp"], placements=[Shard(0)], src_data_rank=None)
         for layer in model.experts:
-            self._experts.append(ExpertParallel(layer, mesh["tp"], self.meters))
-            self.meters.expert_modules.append(layer.module)
+            self._experts.append(ExpertParallel(layer, mesh.get_group("tp"), self.meters, divide))
             self._shard(layer.module, mesh, shard_placement_fn=lambda stack: Shard(_expert_shard_dim(stack, dims)))
-        stacks = {stack for module in self.meters.expert_modules for stack in module.parameters()}
+        stacks = self.meters.expert_weights()
         for name, weight in model.weights().items():
             if weight in stacks:
                 self._placements[name] = Placement(dims, mesh, 0, _expert_shard_dim(weight, dims))
@@ -208,7 +205,7 @@ class Mesh:
         return init_device_mesh(self._device.type, (self._dims.pp, self._stage_size)).get_group(1)
 
     def _owned_by(self, param: ParamShard, stage_rank: int) -> Box:
-        return self._placements[param.name].owned_by(param.parameter.shape, stage_rank)
+        return self._placements[param.name].owned_by(param.shape, stage_rank)
 
     def _copies(self, name: str) -> list[Copies]:
         mesh, dims, copies = self._mesh, self._dims, self._placements[name].copies()

@@ -27,6 +27,9 @@ class Meters:
             if not (stage.first and stage.last):
                 stage.register_forward_hook(self._watch_stage)
 
+    def expert_weights(self) -> set[nn.Parameter]:
+        return {weight for module in self.expert_modules for weight in module.parameters()}
+
     def pace(self, lap: Lap) -> float:
         """The seconds of forward passes per block, which can be compared between any two ranks."""
         return lap["forward"] / len(self._blocks)

@@ -86,7 +86,7 @@ class NativeEngine:
         names = {name for stage in self._spread.stages for name in stage.hidden_matrices()}
         hidden = {number: param for number, param in enumerate(self._params) if param.name in names}
         whole = WholeMatrices(hidden, self._spread.owners, self.meters.stopwatch)
-        shapes = {number: tuple(param.parameter.shape) for number, param in hidden.items()}
+        shapes = {number: param.shape for number, param in hidden.items()}
         return Muon(weights, settings, rates, shapes, whole.map)
 
     def backward(self, batch: Batch) -> Tensor:
@@ -137,17 +137,17 @@ class NativeEngine:
         # Cached, since rebuilding the views takes a third as long as a small model's snapshot.
         if addresses != self._addresses:
             self._addresses = addresses
-            self._shards = [TensorShard(n, tuple(p.parameter.shape), p.owned, p.own(t)) for n, p, t in self._tensors()]
+            self._shards = [TensorShard(n, p.shape, p.owned, p.own(t)) for n, p, t in self._tensors()]
             self._shards += self.routers.state()
         return self._shards
 
     def weights(self, of_experts: bool = False) -> list[Tensor]:
-        divided = {weight for module in self.meters.expert_modules for weight in module.parameters()}
+        divided = self.meters.expert_weights()
         return [param.weight for param in self._params if (param.parameter in divided) == of_experts]
 
     def frozen(self) -> list[TensorShard]:
         held = (param for param in self._spread.holdings() if not param.trains)
-        return [TensorShard(WEIGHTS + p.name, tuple(p.parameter.shape), p.box, p.weight) for p in held]
+        return [TensorShard(WEIGHTS + p.name, p.shape, p.box, p.weight) for p in held]
 
     def restored(self, updates: int) -> None:
         self._optimizer.updates.fill_(updates)

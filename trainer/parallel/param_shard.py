@@ -23,6 +23,7 @@ class Copies(NamedTuple):
 class ParamShard:
     name: str
     parameter: nn.Parameter  # kept, because FSDP swaps the module's own attributes while it computes
+    shape: tuple[int, ...]  # of the whole weight
     box: Box
     copies: Sequence[Copies]
     working: Tensor | None = None  # the shard's persistent BF16 copy, if it has one (see `working`)

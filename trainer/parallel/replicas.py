@@ -1,11 +1,15 @@
 """Data parallelism (DDP), with a whole model on each rank. Gradients are summed during the backward pass.
 
+Under expert parallelism a rank has only some experts, whose gradients are summed over the ranks that have the same.
+
 torch's DistributedDataParallel regroups its buckets after the first step. That changes the order of the
 sums, so on three or more ranks a resumed run drifts from an undisturbed one. These buckets never change.
 """
 
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -13,8 +17,11 @@ from torch import Tensor, nn
 
 from keepstep.checkpoint.boxes import Box, row_share
 from keepstep.trainer.config import Config
+from keepstep.trainer.config.dims import ParallelDims
 from keepstep.trainer.data.batches import Batch
+from keepstep.trainer.external.wrapper import ExternalModel
 from keepstep.trainer.parallel import blocks, models, precision
+from keepstep.trainer.parallel.experts import ExpertParallel
 from keepstep.trainer.parallel.meters import Meters
 from keepstep.trainer.parallel.param_shard import Copies, ParamShard
 from keepstep.trainer.parallel.whole_matrices import Owners
@@ -37,12 +44,29 @@ class Replicas:
         self.meters = Meters(self.stages, world.device)
         self.owners = Owners(None, world.rank, world.size, self._box_of)
         self._unreduced = deque[Bucket]()  # the buckets not yet reduced, during a step's last backward pass
+        self._shapes = {name: tuple(weight.shape) for name, weight in self._model.weights().items()}
+        self._ep, self._experts = ParallelDims.of(config, world.size).ep, list[ExpertParallel]()
+        self._expert_replicas: dist.ProcessGroup | None = None
+        if self._ep > 1:
+            self._divide_experts(cast(ExternalModel, self._model))
+
+    def _divide_experts(self, model: ExternalModel) -> None:
+        ep, ranks = self._ep, self._world.size
+        group, _ = dist.new_subgroups(ep)
+        self._expert_replicas, _ = dist.new_subgroups_by_enumeration([[*range(n, ranks, ep)] for n in range(ep)])
+        for layer in model.experts:
+            self._experts.append(ExpertParallel(layer, group, self.meters, lambda stack: stack[: len(stack) // ep]))
 
     def allocate(self) -> None:
         models.allocate(self._model, self._world.device)
         config = self._config
         self._working = WorkingWeights(self._model, config.model, config.train, config.precision, self._note_gradient)
-        self._buckets = [Bucket(group) for group in _in_backward_order(self._model)]
+        self._stacks, self._buckets = self.meters.expert_weights(), list[Bucket]()
+        for group in _in_backward_order(self._model):
+            if stacks := [weight for weight in group if weight in self._stacks]:
+                self._buckets.append(Bucket(stacks, self._expert_replicas))
+            if others := [weight for weight in group if weight not in self._stacks]:
+                self._buckets.append(Bucket(others))
         self._bucket_of: dict[Tensor, Bucket] = {
             parameter: bucket for bucket in self._buckets for parameter in bucket.parameters
         }
@@ -50,17 +74,24 @@ class Replicas:
             parameter.register_post_accumulate_grad_hook(self._note_gradient)
 
     def _box_of(self, param: ParamShard, rank: int) -> Box:
-        return row_share(param.parameter.shape, rank, self._world.size)
+        parts = self._ep if param.parameter in self._stacks else 1
+        return row_share(param.shape, rank % parts, parts).share(rank // parts, self._world.size // parts)
 
     def holdings(self) -> list[ParamShard]:
         """A replica owns the rows that FSDP would give it, so the two layouts write the same files."""
-        copies = [Copies(self._world.rank, self._world.size, dist.all_reduce)] if self._world.size > 1 else []
-        return [
-            ParamShard(name, weight, Box.whole(weight.shape), copies, self._working.copies.get(weight))
-            for name, weight in self._model.weights().items()
-        ]
+        rank, ranks, found = self._world.rank, self._world.size, []
+        for name, weight in self._model.weights().items():
+            parts, group = (self._ep, self._expert_replicas) if weight in self._stacks else (1, None)
+            copies = (
+                [Copies(rank // parts, ranks // parts, partial(dist.all_reduce, group=group))] if ranks > parts else []
+            )
+            shape, working = self._shapes[name], self._working.copies.get(weight)
+            found.append(ParamShard(name, weight, shape, row_share(shape, rank % parts, parts), copies, working))
+        return found
 
     def backward(self, batch: Batch) -> Tensor:
+        for layer in self._experts:
+            layer.shift = batch.shift
         total = torch.zeros((), device=self._world.device)
         with self._working.swapped_in():
             for number, micro in enumerate(batch, 1):
@@ -103,8 +134,8 @@ class Replicas:
 class Bucket:
     """Parameters whose gradients are views of one fp32 buffer, which is reduced as a whole."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
-        self.parameters = list(parameters)
+    def __init__(self, parameters: Iterable[nn.Parameter], group: dist.ProcessGroup | None = None) -> None:
+        self.parameters, self._group = list(parameters), group
         self.awaited: set[Tensor] = set()
         sizes = [parameter.numel() for parameter in self.parameters]
         self.gradients = torch.zeros(sum(sizes), device=self.parameters[0].device)
@@ -116,7 +147,8 @@ class Bucket:
         self.awaited = set(self.parameters)
 
     def reduce(self) -> None:
-        self._reduction = dist.all_reduce(self.gradients, async_op=True)
+        if dist.get_world_size(self._group) > 1:
+            self._reduction = dist.all_reduce(self.gradients, group=self._group, async_op=True)
 
     def wait(self) -> None:
         if self._reduction:

@@ -4,6 +4,7 @@ The work goes in rounds. In each, a rank gathers one matrix from the ranks that 
 sends those ranks their parts of the result.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ class WholeMatrices:
         self._in_place = [number for number, param in params.items() if self._has_whole_experts(param)]
         # Similar sizes balance each round.
         by_size = sorted(
-            (n for n in params if n not in self._in_place), key=lambda number: -params[number].parameter.numel()
+            (n for n in params if n not in self._in_place), key=lambda number: -math.prod(params[number].shape)
         )
         self._rounds = [by_size[first : first + owners.size] for first in range(0, len(by_size), owners.size)]
         mine = by_size[owners.rank :: owners.size]
@@ -54,14 +55,14 @@ class WholeMatrices:
             boxes = [] if mine is None else self._boxes[mine]
             parts = self._exchange(owned, boxes, owned[0])
             if mine is not None:
-                parts = _on_whole(function, parts, boxes, Box.whole(self._params[mine].parameter.shape))
+                parts = _on_whole(function, parts, boxes, Box.whole(self._params[mine].shape))
             results = self._exchange(parts, [param.owned for param in params], owned[0])
             for number, param, result in zip(numbers, params, results, strict=True):
                 yield number, self._with_other_owners(param, result)
 
     def _has_whole_experts(self, param: ParamShard) -> bool:
         """Whether it is a stack of experts, of which every rank owns some whole. Those need not travel."""
-        shape, ranks = param.parameter.shape, range(self._owners.size)
+        shape, ranks = param.shape, range(self._owners.size)
         boxes = (self._owners.box_of(param, rank) for rank in ranks)
         return len(shape) == 3 and all(box.volume and box.size[1:] == shape[1:] for box in boxes)
 

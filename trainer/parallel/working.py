@@ -17,6 +17,8 @@ from keepstep.trainer.model.decoder import Attention, Decoder
 from keepstep.trainer.model.loss import HeadLoss
 from keepstep.trainer.parallel.models import LanguageModel
 
+_CPU_PIECE = 2**17  # values
+
 
 class WorkingWeights:
     """Manages the working copies. The model uses them inside `swapped_in`, and the fp32 masters elsewhere.
@@ -105,5 +107,12 @@ class WorkingWeights:
     def _add_gradient(self, masters: Sequence[Tensor], rows: list[int], working: Tensor) -> None:
         gradient, working.grad = cast(Tensor, working.grad), None
         for master, part in zip(masters, gradient.split(rows), strict=True):
-            cast(Tensor, master.grad).add_(part)
+            _add(cast(Tensor, master.grad), part)
             self._on_gradient(master)
+
+
+def _add(total: Tensor, part: Tensor) -> None:
+    """A CPU first copies `part` to fp32. So it adds piece by piece, and each copy stays in its cache."""
+    rows = max(1, _CPU_PIECE // part[0].numel()) if part.is_cpu else len(part)
+    for piece, addend in zip(total.split(rows), part.split(rows), strict=True):
+        piece.add_(addend)

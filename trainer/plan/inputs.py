@@ -125,7 +125,7 @@ class Work:
 
     def autocasts(self, layout: Layout) -> bool:
         """Whether the model runs under autocast, as in plain DDP. Other layouts gather in the compute dtype."""
-        is_plain_ddp = layout.kind == "ddp" and layout.tp == layout.cp == layout.pp == layout.ep == 1
+        is_plain_ddp = layout.kind == "ddp" and layout.tp == layout.cp == layout.pp == 1
         return is_plain_ddp and not self.config.precision.is_block_scaled
 
     def stages(self, layout: Layout) -> list[Stage]:

@@ -38,10 +38,27 @@ def assert_like_one_rank(base, common, ranks, layouts, tolerance=1e-5, **options
 @pytest.mark.parametrize(
     ("family", "common", "ranks", "layouts"),
     [
-        ("mixtral", TEXTS, 4, ["parallel.ep=2 train.micro_batch=1", "parallel.ep=4 train.recompute=full"]),
-        ("deepseek_v3", TEXTS, 4, ["parallel=hsdp parallel.shards=2 parallel.ep=4", "parallel=fsdp parallel.ep=2"]),
-        ("gpt_oss", "train.global_batch=8", 2, ["parallel=fsdp parallel.ep=2 train.recompute=selective"]),
-        ("qwen3_moe", f"{TEXTS} adapter=lora adapter.targets=[q_proj,experts] adapter.rank=3", 2, ["parallel.ep=2"]),
+        ("deepseek_v3", TEXTS, 4, ["parallel.ep=2", "parallel=fsdp parallel.ep=2 train.recompute=full"]),
+        pytest.param(
+            "mixtral",
+            TEXTS,
+            4,
+            ["parallel.ep=2 train.micro_batch=1", "parallel=hsdp parallel.shards=2 parallel.ep=4"],
+            marks=SLOW,
+        ),
+        (
+            "gpt_oss",
+            "train.global_batch=8 train.micro_batch=2",
+            2,
+            ["parallel=fsdp parallel.ep=2 train.recompute=selective"],
+        ),
+        pytest.param(
+            "qwen3_moe",
+            f"{TEXTS} adapter=lora adapter.targets=[q_proj,experts] adapter.rank=3",
+            2,
+            ["parallel.ep=2", "parallel=fsdp parallel.ep=2"],
+            marks=SLOW,
+        ),
         pytest.param("qwen3_moe", TEXTS, 3, ["train.micro_batch=2", "parallel=zero3 train.micro_batch=1"], marks=SLOW),
         pytest.param("deepseek_v3", TEXTS, 2, ["", "parallel=zero3 train.recompute=full"], marks=SLOW),
         pytest.param("qwen3_moe", f"{TEXTS} loss.balance_over=sequence", 4, ["parallel.ep=4"], marks=SLOW),
@@ -70,6 +87,7 @@ def test_bf16_and_compiled_blocks_track_fp32(tmp_path):
         torch.testing.assert_close(ours[0], alone[0], rtol=0.05, atol=0)
 
 
+@SLOW
 def test_a_rank_whose_experts_get_no_token_takes_the_same_steps(tmp_path):
     base = fine_tuning(tmp_path, "gpt_oss")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
@@ -144,7 +162,7 @@ def as_nodes(config):
 @pytest.mark.parametrize(
     ("layout", "ranks"),
     [
-        ("parallel.ep=4 train.recompute=full", 4),
+        pytest.param("parallel.ep=4 train.recompute=full", 4, marks=SLOW),
         pytest.param("parallel=fsdp parallel.ep=2 train.micro_batch=1", 6, marks=SLOW),
         pytest.param("train.micro_batch=2", 3, marks=SLOW),
     ],
@@ -201,6 +219,7 @@ def test_what_cannot_be_divided_is_refused_with_a_value_that_works(tmp_path, fam
 RUN = *TEXTS.split(), "optim.lr=1e-3", "checkpoint.memory.every=2", "recovery.hang_timeout=1h"
 
 
+@SLOW
 def test_a_kill_changes_no_bit_and_the_run_goes_on_undivided_and_exports_its_biases(new_run, tmp_path):
     layout = "launcher.procs_per_node=2", "parallel.ep=2", "checkpoint.shared.keep_every=6"
     run = new_run(*RUN, *layout, base=fine_tuning(tmp_path, "deepseek_v3")).start(until=5)

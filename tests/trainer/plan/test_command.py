@@ -175,6 +175,7 @@ def test_no_plan_gives_a_block_scaled_format_the_tensor_parallelism_that_it_refu
 
 
 @pytest.mark.models
+@pytest.mark.slow
 def test_a_mixture_holds_all_its_experts_and_computes_with_those_that_a_token_uses(plan, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B | {"num_hidden_layers": 4}))
     model = f"model=transformers model.init=random model.source={tmp_path} launcher.nodes=2 train.global_batch=16"
