@@ -131,7 +131,8 @@ class ExternalModel(nn.Module):
             loss = self._loss(hidden[places] if places else hidden, head, targets)
         if on_routing:
             members = _members(targets, positions is not None, places, rows.shape)
-            loss = loss + on_routing(self._routing(outputs, members, targets))
+            with torch.autocast(x.device.type, enabled=False):  # an engine's own would round the counts
+                loss = loss + on_routing(self._routing(outputs, members, targets))
         return _depending_on(self.used_outside_their_modules(), loss) if self._gives_all_gradients else loss
 
     def _run(self, tokens: Tensor, positions: Tensor | None, routes: bool) -> tuple[Tensor, Tensor | None, Any]:

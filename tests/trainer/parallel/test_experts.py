@@ -127,6 +127,12 @@ def test_padding_counts_neither_in_the_balancing_loss_nor_in_the_load(tmp_path):
     assert float(engine.routers.loss) / batch.tokens == pytest.approx(theirs.item(), abs=1e-6)
 
 
+def test_in_bf16_each_token_is_counted(tmp_path):
+    work = f"{TEXTS} data.seq_len=257 train.global_batch=5 precision=bf16"
+    engine, *_ = first_gradients(configure(work, base=fine_tuning(tmp_path, "mixtral")))
+    assert engine.routers.loads.sum(1).tolist() == [2 * 5 * 257] * 2
+
+
 def busiest_experts_load(config):
     engine, loads = fresh(ALONE, config), []
     for batch, _ in zip(Batches(config, ALONE).training(0), range(60), strict=False):
