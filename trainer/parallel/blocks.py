@@ -3,10 +3,12 @@
 import inspect
 import itertools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from keepstep.trainer.config import Config, Precision
@@ -66,6 +68,20 @@ def tune(model: LanguageModel, config: Config, device: torch.device) -> None:
             block.forward = _recomputed(block.forward, options)
         if compiled:
             block.forward = torch.compile(block.forward, fullgraph=fullgraph, dynamic=dynamic)
+
+
+def hide_from_policy(module: nn.Module) -> None:
+    """Makes selective recomputation always recompute a part of a block. Call it once FSDP has sharded that part.
+
+    The policy needs the same operators in both passes, and FSDP's hooks run other ones.
+    """
+    hiding = ExitStack()
+
+    def hide(*_: object) -> None:
+        hiding.enter_context(_disable_current_modes())
+
+    module.register_forward_pre_hook(hide, prepend=True)
+    module.register_forward_hook(lambda *_: hiding.close(), always_call=True)
 
 
 def _allow_caching(precision: Precision) -> None:

@@ -175,6 +175,8 @@ class Mesh:
         for layer in model.experts:
             self._experts.append(ExpertParallel(layer, mesh.get_group("tp"), self.meters, divide))
             self._shard(layer.module, mesh, shard_placement_fn=lambda stack: Shard(_expert_shard_dim(stack, dims)))
+            if self._config.train.recompute == "selective":
+                blocks.hide_from_policy(layer.module)
         stacks = self.meters.expert_weights()
         for name, weight in model.weights().items():
             if weight in stacks:

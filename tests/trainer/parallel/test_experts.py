@@ -38,7 +38,7 @@ def assert_like_one_rank(base, common, ranks, layouts, tolerance=1e-5, **options
 @pytest.mark.parametrize(
     ("family", "common", "ranks", "layouts"),
     [
-        ("deepseek_v3", TEXTS, 4, ["parallel.ep=2", "parallel=fsdp parallel.ep=2 train.recompute=full"]),
+        ("deepseek_v3", TEXTS, 4, ["parallel.ep=2", "parallel=fsdp parallel.ep=2 train.recompute=selective"]),
         pytest.param(
             "mixtral",
             TEXTS,
@@ -50,7 +50,7 @@ def assert_like_one_rank(base, common, ranks, layouts, tolerance=1e-5, **options
             "gpt_oss",
             "train.global_batch=8 train.micro_batch=2",
             2,
-            ["parallel=fsdp parallel.ep=2 train.recompute=selective"],
+            ["parallel=fsdp parallel.ep=2 train.recompute=full", "parallel.ep=2 train.recompute=selective"],
         ),
         pytest.param(
             "qwen3_moe",
