@@ -60,5 +60,10 @@ def biases(model: nn.Module, experts: dict[str, Any]) -> dict[str, int]:
     return found
 
 
+def bias_names(model: nn.Module) -> list[str]:
+    """The names of all routers' biases, also of those that `biases` cannot pair with experts."""
+    return [name for name, _ in model.named_buffers() if name.endswith(_BIASES)]
+
+
 def _one_hot(chosen: Tensor, experts: int) -> Tensor:
     return torch.zeros(len(chosen), experts, device=chosen.device).scatter_(1, chosen, 1)

@@ -67,6 +67,10 @@ def take(config: Config) -> tuple[Survey, list[str]]:
         survey = replace(survey, sizes=_decoder_sizes(bare, survey, config.model.vocab))
     if survey.has_standard_experts and config.adapter.kind == "none":
         survey = replace(survey, biases=routing.biases(module, experts.standard_modules(module)))
+    unmoved = [name for name in routing.bias_names(module) if name not in survey.biases]
+    if unmoved and config.adapter.kind == "none" and config.optim.router_bias_rate:
+        problem = f"keepstep cannot see the load that {unmoved[0]} should follow"
+        print(f"Warning: {problem}, so the routers' biases stay as they are.", file=sys.stderr)
     return survey, list(trained)
 
 

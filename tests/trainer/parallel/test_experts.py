@@ -160,6 +160,15 @@ def test_a_bias_moves_against_the_load_and_is_left_out_of_a_checkpoint_that_lack
     assert len(with_biases) == len(engine.state()) == len(without) + 2
 
 
+@SLOW
+def test_a_bias_that_cannot_follow_the_load_is_warned_of(tmp_path, capfd):
+    sizes = {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 2, "expert_ffn_hidden_size": 32, "num_layers": 1}
+    latent = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "head_dim": 8}
+    base = fine_tuning(tmp_path, "longcat_flash", **sizes, **latent, v_head_dim=16, num_key_value_heads=4)
+    assert not configure(TEXTS, base=base).resolved.survey.biases
+    assert "the routers' biases stay as they are" in capfd.readouterr().err
+
+
 def as_nodes(config):
     config = replace(config, launcher=replace(config.launcher, nodes=config.ranks))
     return replace(config, resolved=replace(config.resolved, procs_per_node=1))
