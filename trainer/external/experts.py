@@ -18,7 +18,8 @@ _ALIGNMENT = 8  # a grouped matmul needs rows in multiples of 16 bytes
 
 def standard_modules(model: nn.Module) -> dict[str, Any]:
     """The modules, by path, that transformers has marked with `use_experts_implementation`."""
-    return {path: layer for path, layer in model.named_modules() if hasattr(layer, "is_concatenated")}
+    marks = {"has_gate", "has_bias", "is_transposed"}
+    return {path: layer for path, layer in model.named_modules() if marks <= vars(layer).keys()}
 
 
 def has_only_stacks(module: Any) -> bool:
