@@ -59,8 +59,9 @@ def of_backward(meters: Meters, device: torch.device) -> Iterator[OfBackward]:
         add(total, out)
 
     def watch_parameters(hook: Callable[[Tensor], None], module: nn.Module, _: object) -> None:
+        apart = set() if module in meters.expert_modules else meters.expert_weights()
         for parameter in module.parameters():  # FSDP exposes the unsharded parameters only during the pass
-            if id(parameter) not in watched and parameter.requires_grad:
+            if id(parameter) not in watched and parameter.requires_grad and parameter not in apart:
                 watched[id(parameter)] = parameter
                 handles.append(parameter.register_hook(hook))
 

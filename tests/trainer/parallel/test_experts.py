@@ -190,7 +190,7 @@ def test_a_replay_passes_a_clean_step_and_names_the_node_that_is_wrong(tmp_path,
 
 
 def with_faulty_experts(world, config):
-    """Rank 1's experts are slow, and then wrong once, and then give NaN. Returns what each of those leads to."""
+    """Rank 1's experts are slow, then right, then wrong once, and then give NaN. Returns what those lead to."""
     engine, sent, batch = fresh(world, config), [], Batches(config, world).batch(0, 0)
     experts, faults = engine.model.experts[0], []
     run_own = experts.run_own
@@ -199,9 +199,12 @@ def with_faulty_experts(world, config):
     engine.meters.stopwatch.lap()
     engine.backward(batch), engine.discard()
     lap = engine.meters.stopwatch.lap()
-    faults.append(lambda rows: rows * 1.01)
-    with detector_of(config, engine, world, sent).checking(1, batch):
-        engine.backward(batch)
+    for step in (1, 2):
+        with detector_of(config, engine, world, sent).checking(step, batch):
+            engine.backward(batch)
+        engine.discard()
+        faults.append(lambda rows: rows * 1.01)
+    faults.clear()
     faults.append(lambda rows: rows * torch.nan)
     engine.backward(batch)
     return lap, sent, engine.meters.went_bad
