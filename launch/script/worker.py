@@ -25,6 +25,8 @@ def preload(run: RunFolder, config: LaunchConfig) -> None:
     for module in preloading.modules(config.resolved.script, project.frozen_sources(run)):
         with suppress(ImportError, AttributeError):  # the script may import it only where it is installed
             pkgutil.resolve_name(module)
+            if module.startswith("deepspeed."):  # its engine asks a subprocess about the CPU, once, for over a second
+                pkgutil.resolve_name("deepspeed.ops.op_builder.builder:_cpu_info")()
 
 
 def main(channel: Channel, run: RunFolder, config: LaunchConfig) -> None:
