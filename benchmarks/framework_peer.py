@@ -92,7 +92,8 @@ text = Path(sysconfig.get_path("stdlib"), "argparse.py").read_bytes()[: 256 * 32
 rows = torch.tensor(list(text)).view(-1, 256)
 loader = DataLoader(rows, batch_size=8, sampler=DistributedSampler(rows))
 if flags.deep:
-    model = GPT2LMHeadModel(GPT2Config(257, n_positions=256, n_embd=128, n_layer=16, n_head=2, use_cache=False))
+    settings = GPT2Config(vocab_size=257, n_positions=256, n_embd=128, n_layer=16, n_head=2, use_cache=False)
+    model = GPT2LMHeadModel(settings)
 else:
     shape = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 6, "intermediate_size": 1024}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=257, use_cache=False, **shape))

@@ -69,7 +69,8 @@ elif flags.mixture:
         settings = AutoConfig.from_pretrained(flags.mixture, output_router_logits=True, use_cache=False)
         model = AutoModelForCausalLM.from_config(settings)
 elif flags.deep:
-    model = GPT2LMHeadModel(GPT2Config(257, n_positions=256, n_embd=128, n_layer=16, n_head=2, use_cache=False))
+    settings = GPT2Config(vocab_size=257, n_positions=256, n_embd=128, n_layer=16, n_head=2, use_cache=False)
+    model = GPT2LMHeadModel(settings)
 else:
     with torch.device("cuda" if gpu else "cpu"):
         model = LlamaForCausalLM(LlamaConfig.from_dict(gpu["settings"] if gpu else shape))
