@@ -106,7 +106,8 @@ class IndexedReader:
         if self._workers:
             if self._has_workers_running:
                 self._first_worker_states = self._workers.latest_states()
-            self._workers.first_states = worker_states if len(worker_states) == inner.num_workers else ()
+            else:
+                self._workers.begin_with(worker_states if len(worker_states) == inner.num_workers else ())
             self._workers.begin_pass()
             self._has_workers_running = inner.persistent_workers
 

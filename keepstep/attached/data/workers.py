@@ -27,7 +27,13 @@ class Workers:
         self._ring = torch.zeros(loader.num_workers, self._depth, _MOST_BYTES, dtype=torch.uint8).share_memory_()
         self._done = torch.zeros(loader.num_workers, dtype=torch.int64).share_memory_()  # batches, by worker
         self._done_before_pass = [0] * loader.num_workers
-        self.first_states: Sequence[States | None] = ()  # for new workers to begin with
+        self._first_states: Sequence[States | None] = ()
+
+    def begin_with(self, states: Sequence[States | None]) -> None:
+        """Call it before new workers start. This process notes their states, since it may read those at once."""
+        self._first_states = states
+        for worker, done in enumerate(self._done.tolist()):
+            self._write(worker, done, states[worker] if states else None)
 
     def begin_pass(self) -> None:
         self._done_before_pass = self._done.tolist()
@@ -45,16 +51,16 @@ class Workers:
         info = get_worker_info()
         assert info
         self._worker, self._generators = worker, Generators(dataset=info.dataset, collate=self._collate)
-        if states := self.first_states and self.first_states[worker]:
+        if states := self._first_states and self._first_states[worker]:
             if states.keys() - generators.global_states().keys():
                 self._make_lazy_generators(info.dataset)
             self._generators.set(states)
-        self._write()
 
     def collate(self, samples: Any) -> Any:
         batch = self._collate(samples)
-        self._done.numpy()[self._worker] += 1
-        self._write()
+        done = self._done.numpy()
+        self._write(self._worker, done[self._worker] + 1, self._generators.get())
+        done[self._worker] += 1  # only now, so that no reader finds half of a state
         return batch
 
     def _make_lazy_generators(self, dataset: Any) -> None:
@@ -62,12 +68,11 @@ class Workers:
         with suppress(Exception):  # 0 may be no index of this data set
             self._collate([dataset[0]] if self._is_batched else dataset[0])
 
-    def _write(self) -> None:
-        data = pickle.dumps(self._generators.get())
+    def _write(self, worker: int, done: int, states: States | None) -> None:
+        data = pickle.dumps(states)
         if len(data) > _MOST_BYTES:
             data = pickle.dumps(None)
-        slot = self._done.numpy()[self._worker] % self._depth
-        self._ring.numpy()[self._worker, slot].data[: len(data)] = data
+        self._ring.numpy()[worker, done % self._depth].data[: len(data)] = data
 
     def _read(self, worker: int, done: int) -> States | None:
         data = self._ring.numpy()[worker, done % self._depth]

@@ -2,6 +2,7 @@ import gc
 import itertools
 import json
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -100,6 +101,18 @@ def test_a_snapshot_between_two_passes_keeps_the_loaders_own_state(name):
     seed(0)
     loader = LOADERS[name]()
     assert list(trained(new_batches(state).passes(loader, 2))) == expected
+
+
+def test_persistent_workers_that_have_yet_to_start_keep_their_restored_state():
+    def make():
+        return loaders.shuffled(num_workers=2, persistent_workers=True, worker_init_fn=lambda _: time.sleep(0.2))
+
+    seed(0)
+    batches = new_batches()
+    steps = [(step, snapshot(batches)) for step in trained(batches.passes(make(), 2))]
+    batches = new_batches(steps[5][1])  # the resumed pass loads nothing, so the next begins before its workers do
+    next(trained(batches.passes(make(), 2)))
+    assert list(trained(new_batches(snapshot(batches)).passes(make(), 2))) == [step for step, _ in steps[7:]]
 
 
 def test_a_pass_that_a_framework_ends_after_its_last_batch_is_over():
