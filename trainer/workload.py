@@ -24,6 +24,13 @@ class TrainerWorkload(Workload, WorkloadInfo):
     def __init__(self, config: Config) -> None:
         self._config = config
 
+    def environment(self) -> dict[str, str]:
+        """Bounds the two caches of matmul kernels that torch has on a CPU, which keep 1,024 shapes by default.
+
+        An expert's matmul has a new shape in each step. The kept kernels would fragment the heap to twice its size.
+        """
+        return {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+
     def name(self) -> str:
         return "custom" if self._config.model.custom else self._config.model.name
 

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from keepstep.trainer.config import Model, Precision
 from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.external import attention as external_attention
+from keepstep.trainer.external import norms
 from keepstep.trainer.external.experts import Experts, standard_modules
 from keepstep.trainer.external.routing import Routing
 from keepstep.trainer.model import attention, lora
@@ -50,6 +51,8 @@ class ExternalModel(nn.Module):
         self._gives_all_gradients = False
         if survey.heads:
             external_attention.install(module)
+        if not self._is_custom:
+            norms.install(module)
 
     @property
     def embedding(self) -> nn.Module:

@@ -3,15 +3,22 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
 class RMSNorm(nn.RMSNorm):
+    eps: float
+
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or torch.compiler.is_compiling() or type(x) is not Tensor:  # a DTensor needs torch's rules
-            return super().forward(x)
-        out: Tensor = _Normalize.apply(x.float(), self.weight, self.eps)  # type: ignore[no-untyped-call]
-        return out.type_as(x)
+        return rms_norm(x, self.weight, self.eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.is_cuda or torch.compiler.is_compiling() or type(x) is not Tensor:  # a DTensor needs torch's rules
+        return F.rms_norm(x, weight.shape, weight, eps)
+    out: Tensor = _Normalize.apply(x.float(), weight, eps)  # type: ignore[no-untyped-call]
+    return out.type_as(x)
 
 
 class _Normalize(torch.autograd.Function):

@@ -12,7 +12,6 @@ from keepstep.trainer.external import building
 from keepstep.trainer.model import attention_kernel
 from keepstep.trainer.parallel.engine import Engine
 from keepstep.trainer.parallel.native import NativeEngine, needs_mesh
-from keepstep.utils import malloc
 from keepstep.world import World, use_deterministic_kernels
 
 _COMPILER = "torch._inductor.compile_fx", "torch._inductor.select_algorithm"
@@ -29,8 +28,6 @@ def build(config: Config, world: World) -> Engine:
         # With several threads, the gradient of an index operation (as in a mixture of experts) is summed in a
         # nondeterministic order.
         use_deterministic_kernels(warn_only=True)
-    if world.device.type == "cpu":
-        malloc.keep_freed_memory()
     engine = kind(config, world)
     world.wait_forever()
     return engine
