@@ -73,6 +73,14 @@ def test_a_tool_ends_as_under_torchrun_after_kills_in_mid_epoch(use_venv, new_ru
     assert list(run.curve()) == list(range(1, 19))
 
 
+def test_trl_starts_no_torchrun_and_says_that_its_number_of_processes_has_no_effect(use_venv, new_run):
+    subprocess.run([sys.executable, "prepare.py"], check=True, timeout=600)
+    run = new_run()
+    run.args = [f"run.dir={run.path}", "train.device=cpu", *ARGS, *command_in_readme("trl"), "--nproc_per_node", "4"]
+    (warning,) = run.complete().events("warning")
+    assert "processes of `trl` (4) has no effect" in warning["text"] and list(run.curve()) == list(range(1, 19))
+
+
 def test_the_oldest_transformers_ends_as_under_torchrun_after_kills(use_venv, new_run):
     use_venv("llamafactory")
     check = "from importlib.metadata import version; assert version('transformers') == '5.6.0'"

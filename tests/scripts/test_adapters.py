@@ -42,6 +42,7 @@ def test_the_documented_adapter_keeps_its_bits_and_accelerate_launch_runs_it_in_
     run = with_kills(script_run(*ARGS, *launch), (5, 7)).complete()
     assert_same_result(run, undisturbed)
     assert verdicts(run) == {"exact"} and max(run.curve()) == 12 and "precision bf16" in run.output
+    assert "processes of `accelerate launch` (8) has no effect" in run.output
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "python", "deepspeed"])

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from keepstep.launch.setup.ineffective import Rule, broken, launcher_rules
-from keepstep.trainer.config import Config, Model, length
+from keepstep.trainer.config import Adapter, Config, Model, length
 from keepstep.trainer.config.resolved import Survey
 from keepstep.trainer.config.shape import EXTERNAL_KEYS
 from keepstep.trainer.data import samples, sources
@@ -14,7 +14,7 @@ from keepstep.trainer.data import samples, sources
 def warnings(config: Config) -> list[str]:
     """The warnings for a resolved config."""
     rules = [*_model(config.model), *_data(config), *_training(config), *launcher_rules(config), *_supervision(config)]
-    return [*broken(rules, config), *_profiles(config), *_unreached(config)]
+    return [*broken(rules, config), *_profiles(config), *_unreached(config), *_undropped(config.adapter)]
 
 
 def replaced_shape(given: Config, resolved: Config, named: Collection[str]) -> list[str]:
@@ -59,6 +59,11 @@ def _unreached(config: Config) -> Iterator[str]:
             yield f"Stage {number} of data.stages has no effect: the run ends at {tokens:,} tokens, before it."
     if config.train.batch_ramp and (until := config.train.batch_ramp[-1].until) >= tokens:
         yield f"train.global_batch is never reached: the ramp takes {until:,} tokens, and the run has {tokens:,}."
+
+
+def _undropped(adapter: Adapter) -> Iterator[str]:
+    if adapter.dropout and adapter.adapts_experts:
+        yield "adapter.dropout has no effect on the experts' adapters, since PEFT has no dropout for them."
 
 
 def _model(model: Model) -> Iterator[Rule]:

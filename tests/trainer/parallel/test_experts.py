@@ -274,7 +274,7 @@ def test_expert_groups_shrink_when_a_node_is_lost(new_run, tmp_path):
 def test_peft_loads_the_experts_adapter_with_the_logits_of_the_merged_model(new_run, tmp_path, family, targets):
     adapter = "adapter=lora", f"adapter.targets={targets}", "adapter.rank=4", "adapter.dropout=0.1", "optim.lr=1e-2"
     run = new_run(*RUN, *adapter, "launcher.procs_per_node=2", "parallel.ep=2", base=fine_tuning(tmp_path, family))
-    run.complete()
+    assert "adapter.dropout has no effect on the experts' adapters" in run.complete().output
     for name, flags in {"adapter": [], "merged": ["--merge"]}.items():
         assert dispatch(["export", str(run.path), str(tmp_path / name), *flags]) == 0
     base, merged = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("base", "merged"))
