@@ -28,9 +28,10 @@ class LoopState:
         self._before_batches: States = {}  # the generators when the script last left keepstep's code, outside a pass
         self.framework: Any = None  # the state of a loop that is not the script's own, such as transformers' Trainer
         self.last_loaded: dict[str, Any] = {}  # kept only for a framework, which may need it again
+        self.training: int | None = None  # a hash that tells this training from a script's other ones
 
     def state_dict(self) -> dict[str, Any]:
-        state = {
+        state: dict[str, Any] = {
             "generators": generators.get_state(),
             "before_batches": generators.to_text(self._before_batches if self._batches.is_reading else {}),
             "batches": self._batches.state_dict(),
@@ -38,6 +39,7 @@ class LoopState:
         }
         if self.framework:
             state["framework"] = tree_map(_packed, self.framework.state_dict())
+            state["training"] = self.training
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack
 from typing import Any
 
-from keepstep import proof
 from keepstep.integrations import deepspeed
 from keepstep.integrations.lightning_state import FitState, objects_of
 from keepstep.integrations.wrapping import LoaderProxy, Method, overrides, wrapped
@@ -34,6 +33,10 @@ class LightningAdapter:
         return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
 
     @staticmethod
+    def output_folders(trainer: Any) -> list[Any]:
+        return [trainer.default_root_dir, *(getattr(saver, "dirpath", "") for saver in trainer.checkpoint_callbacks)]
+
+    @staticmethod
     def obstacle(trainer: Any) -> str | None:
         package = _package_of(trainer)
         tuners = package.callbacks.BatchSizeFinder, package.callbacks.LearningRateFinder
@@ -45,12 +48,10 @@ class LightningAdapter:
             return "this fit searches for a rate or a batch size"
         return None
 
-    def __init__(self, session: FrameworkSession, trainer: Any, objects: dict[str, Any], first_weights: int) -> None:
+    def __init__(self, session: FrameworkSession, trainer: Any, objects: dict[str, Any]) -> None:
         self._session, self._trainer, self._objects = session, trainer, objects
         self._package, self._fit_loop = _package_of(trainer), trainer.fit_loop
-        folders = trainer.default_root_dir, [getattr(saver, "dirpath", "") for saver in trainer.checkpoint_callbacks]
-        self._training = proof.hash_of((first_weights, folders))
-        self._state = FitState(trainer, self._package, session.warn, self._training)
+        self._state = FitState(trainer, self._package, session.warn)
         self._losses: list[Any] = []  # of this step's batches
         self._updates = 0  # the Trainer's global step when the last step was computed
         self._logged: dict[str, Any] = {}
@@ -98,7 +99,6 @@ class LightningAdapter:
         is_manual = not trainer.lightning_module.automatic_optimization  # each optimizer then counts in global_step
         first_step = self._fit_loop.total_batch_idx + 1 if is_manual else trainer.global_step
         if session.restore(objects_of(trainer) | self._objects, self._state, first_step, searched):
-            session.check_training(self._state.saved_training, self._training)
             trainer.should_stop &= not session.is_extended
             session.show_progress()
 

@@ -28,9 +28,7 @@ def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
 class FitState:
     """The loops' counters, the logged metrics, the callbacks, the data module, and the module's plain attributes."""
 
-    def __init__(self, trainer: Any, package: Any, warn: Callable[[str], None], training: int) -> None:
-        self._training = training
-        self.saved_training: int | None = None
+    def __init__(self, trainer: Any, package: Any, warn: Callable[[str], None]) -> None:
         self._trainer, self._package, self._warn = trainer, package, warn
         self._fit_loop = trainer.fit_loop
         # These name their folder after the logger's version, which is another after a restart.
@@ -59,7 +57,6 @@ class FitState:
         counters["state_dict"].pop("combined_loader", None)  # the session keeps the place in the data
         return {
             "counters": counters,
-            "training": self._training,
             "modes": self._modes.state_dict(),
             "batches": trainer.num_training_batches,
             "last_reload": self._fit_loop._last_train_dl_reload_epoch,
@@ -76,7 +73,6 @@ class FitState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer, fit_loop = self._trainer, self._fit_loop
         fit_loop.load_state_dict(state["counters"])
-        self.saved_training = state["training"]
         self._modes.load_state_dict(state["modes"])
         for loop in _loops_within(fit_loop):
             loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from keepstep import proof
 from keepstep.attached import sharding
 from keepstep.errors import UserError
 from keepstep.integrations.lightning import LightningAdapter
@@ -66,18 +65,17 @@ def followed(
         if session.is_resuming:  # from the run's checkpoint, and not from one of the framework's
             call.arguments.pop(adapter.CHECKPOINT_ARGUMENT, None)
             call.arguments.get("kwargs", {}).pop(adapter.CHECKPOINT_ARGUMENT, None)
+        model = call.arguments.get("model", trainer.model)  # Lightning's is an argument
+        session.identify(_samples_of_weights(model), type(trainer).__name__, adapter.output_folders(trainer))
         host.is_in_framework = True
         try:
-            model = call.arguments.get("model", trainer.model)  # Lightning's is an argument
-            following = adapter(session, trainer, objects or {}, _hash_of_weights(model))
-            return following.run(lambda: train(*call.args, **call.kwargs))
+            return adapter(session, trainer, objects or {}).run(lambda: train(*call.args, **call.kwargs))
         finally:
             host.is_in_framework = False
 
     return train_in_session
 
 
-def _hash_of_weights(model: Any) -> int:
-    """A hash of a sample of each weight."""
+def _samples_of_weights(model: Any) -> list[Any]:
     weights = {name: w for name, w in model.named_parameters() if type(w) is nn.Parameter and not w.is_meta}
-    return proof.hash_of([sample for _, sample in sharding.signatures(weights).values()])
+    return [sample for _, sample in sharding.signatures(weights).values()]

@@ -12,7 +12,6 @@ from unittest import mock
 
 import torch
 
-from keepstep import proof
 from keepstep.integrations import deepspeed
 from keepstep.integrations.transformers_state import TrainerLoop, batch_of, objects_of
 from keepstep.integrations.wrapping import LoaderProxy, Method, overrides, wrapped
@@ -38,6 +37,10 @@ class TransformersAdapter:
         return bool(trainer.hp_search_backend)
 
     @staticmethod
+    def output_folders(trainer: Any) -> list[Any]:
+        return [trainer.args.output_dir]
+
+    @staticmethod
     def obstacle(trainer: Any) -> str | None:
         if not hasattr(trainer, "_run_epoch"):
             return "it needs transformers 5.6 or later"
@@ -49,9 +52,8 @@ class TransformersAdapter:
             return f"the state of {trainer.args.optim.value} cannot be saved"
         return None
 
-    def __init__(self, session: FrameworkSession, trainer: Any, objects: dict[str, Any], first_weights: int) -> None:
+    def __init__(self, session: FrameworkSession, trainer: Any, objects: dict[str, Any]) -> None:
         self._session, self._trainer, self._objects = session, trainer, objects
-        self._training = proof.hash_of((first_weights, type(trainer).__name__, trainer.args.output_dir))
         self._losses: list[torch.Tensor] = []  # of this step's micro-batches
         self._reported_logs = 0
         self._has_decided = False  # whether to attach
@@ -81,7 +83,7 @@ class TransformersAdapter:
             session.decline(f"its DeepSpeed engine has {part}")
             return False
         objects = objects_of(trainer)
-        self._loop = TrainerLoop(trainer, objects["model"], session.warn, self._training)
+        self._loop = TrainerLoop(trainer, objects["model"], session.warn)
         first_step, searched = trainer.state.global_step, {"callbacks": self._loop.own_callbacks}
         return session.restore(objects | self._objects, self._loop, first_step, searched)
 
@@ -118,7 +120,6 @@ class TransformersAdapter:
         from transformers import TrainerCallback
 
         session, trainer, loop = self._session, self._trainer, self._loop
-        session.check_training(loop.saved_training, self._training)
         epoch, taken = session.place
         if taken and epoch != first_epoch:  # the callbacks may set up the epoch in ways that are not saved
             self._begin_epoch()

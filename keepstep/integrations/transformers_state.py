@@ -88,9 +88,8 @@ class AdapterWeights:
 class TrainerLoop:
     """The Trainer's counters, logs and callbacks."""
 
-    def __init__(self, trainer: Any, model: Any, warn: Callable[[str], None], training: int) -> None:
-        self._trainer, self._training = trainer, training
-        self.saved_training: int | None = None
+    def __init__(self, trainer: Any, model: Any, warn: Callable[[str], None]) -> None:
+        self._trainer = trainer
         self._modes = Modes(trainer.model)
         self._callbacks = _savable_callbacks(trainer, warn)
         callbacks = trainer.callback_handler.callbacks
@@ -109,7 +108,6 @@ class TrainerLoop:
             "attributes": {name: getattr(trainer, name) for name in _ATTRIBUTES if hasattr(trainer, name)},
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
             "open_loaders": list(getattr(trainer, "_eval_dataloaders", ())),
-            "training": self._training,
             "modes": self._modes.state_dict(),
             "ranks": trainer.args.world_size,
             "batch": batch_of(trainer),
@@ -118,7 +116,7 @@ class TrainerLoop:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
-        self.saved_ranks, self.saved_training = state["ranks"], state.get("training")
+        self.saved_ranks = state["ranks"]
         self._modes.load_state_dict(state.get("modes", {}))
         self.saved_batch = state.get("batch", batch_of(trainer))
         self.open_loaders = state.get("open_loaders", [])

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from keepstep import proof
 from keepstep.attached import forgotten, generators
 from keepstep.attached.link import Framework, RunLink
 from keepstep.attached.metrics import RESERVED
@@ -59,6 +60,10 @@ class FrameworkSession(AttachedSession):
         """The epoch, and the number of its batches that have been taken."""
         return self._batches.epoch, self._batches.taken
 
+    def identify(self, *facts: object) -> None:
+        """Call it before `restore`, with plain data that tells this training from the script's other ones."""
+        self._loop_state.training = proof.hash_of(facts)
+
     def restore(
         self, objects: Mapping[str, Any], loop: Any, first_step: int = 0, searched: Mapping[str, Any] | None = None
     ) -> bool:
@@ -82,6 +87,7 @@ class FrameworkSession(AttachedSession):
         if self._host.placement.rank == 0 and not self.is_resuming:
             self._host.client.event("attached", f"Attached {self._name}: {', '.join(objects)}.", names=list(objects))
         self._host.connect(self, Framework(first_step, searched or {}))
+        self._check_training()
         return True
 
     def reload(self, with_objects: bool) -> None:
@@ -93,18 +99,6 @@ class FrameworkSession(AttachedSession):
             self._run.state.load()
         else:
             self._loop_state.load_state_dict(self._loop_state.last_loaded)
-
-    def check_training(self, saved: int | None, present: int) -> None:
-        """Call it after `restore`, with hashes of how the saved training and the present one have begun.
-
-        A restarted script may skip the training that the run has finished. Its next one must not get that state.
-        """
-        if self._was_finished and saved not in (None, present) and not self._is_asked_for:
-            cause = (
-                "an error: the run's checkpoint is of a finished training, and the script has now begun another. "
-                "From here on it runs unchanged, with only its own checkpoints"
-            )
-            self._host.client.report_and_wait(messages.WorkerError(cause, ends_attaching=True))
 
     def decline(self, reason: str) -> None:
         """Says why the training cannot be followed. That is an error if it has been asked for, or followed before."""
@@ -193,6 +187,16 @@ class FrameworkSession(AttachedSession):
     def _run(self) -> RunLink:
         assert self._link
         return self._link
+
+    def _check_training(self) -> None:
+        """A restarted script may skip the training that the run has finished. Its next one must not get that state."""
+        is_another = self._loop_state.last_loaded.get("training") not in (None, self._loop_state.training)
+        if is_another and self._was_finished and not self._is_asked_for:
+            cause = (
+                "an error: the run's checkpoint is of a finished training, and the script has now begun another. "
+                "From here on it runs unchanged, with only its own checkpoints"
+            )
+            self._host.client.report_and_wait(messages.WorkerError(cause, ends_attaching=True))
 
     def _read_ahead(self) -> Iterator[Any]:
         batches, rest = self._batches, self._batches.rest_of_pass()
