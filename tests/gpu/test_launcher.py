@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from keepstep.launch.records import configs
-from tests import saboteurs
+from tests import null_gpu, saboteurs
 from tests.gpu.values import assert_close
 from tests.harness import REPO, SMALL, STEPS, TEXT, Run, keepstep
 from tests.models import fine_tuning
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.gpu
 SHAPE = *SMALL, "model.dim=256", "model.ffn_dim=512", "data.seq_len=64"  # the kernels need multiples of 128
 ON_A_GPU = "train.device=cuda", "launcher.share_gpus=true", "checkpoint.memory.every=1"
 ON_GPUS = *SHAPE, *ON_A_GPU, "train.compile=false", "launcher.procs_per_node=2"
+COUNTS_TOKENS = pytest.mark.skipif(null_gpu.IS_ACTIVE, reason="the stand-in cannot count each expert's tokens")
 
 
 def series(run, key="loss"):
@@ -73,6 +74,22 @@ def test_the_drill_of_the_trainer_example_passes(tmp_path):
 def test_in_each_layout_a_kill_changes_no_bit_and_the_loss_is_that_of_a_cpu(new_run, common, layout, tolerance):
     run = assert_a_kill_changes_no_bit(new_run, *layout.split(), base=ON_GPUS)
     assert_close(series(run), series(on_cpu(common)), rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "work", "layout"),
+    [
+        ("qwen3_moe", "", "parallel=fsdp"),
+        pytest.param("qwen3_moe", "", "parallel.ep=2", marks=COUNTS_TOKENS),
+        pytest.param("gpt_oss", "", "parallel=fsdp parallel.ep=2", marks=COUNTS_TOKENS),
+        ("llama", "adapter=lora", "parallel.tp=2 precision=fp8 precision.min_width=16"),
+    ],
+)
+def test_a_mixture_or_an_adapter_keeps_its_bits_and_has_the_loss_of_a_cpu(new_run, tmp_path, family, work, layout):
+    base = *fine_tuning(tmp_path, family), *work.split(), "train.steps=8", "recovery.hang_timeout=1h"
+    on_gpus = *ON_A_GPU, "train.compile=false", "launcher.procs_per_node=2", *layout.split()
+    run = assert_a_kill_changes_no_bit(new_run, *on_gpus, base=base)
+    assert_close(series(run), series(new_run(base=base).complete()), rtol=0.05, atol=0)
 
 
 def test_healthy_gpus_pass_the_check(tmp_path):

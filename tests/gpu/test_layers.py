@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from keepstep.trainer.external import experts
 from keepstep.trainer.model import attention, attention_kernel, block_scaled, loss, nf4
 from keepstep.world import use_deterministic_kernels
 from tests.gpu.values import assert_close
@@ -60,6 +61,15 @@ def test_the_loss():
     targets = torch.randint(-1, 1000, (4, 64)).apply_(lambda token: loss.IGNORE if token < 100 else token)
     inputs = torch.randn(4, 64, 32), torch.randn(1000, 32), targets
     assert_agree(loss.chunked_loss, loss.chunked_loss, inputs, 1e-4)
+
+
+@pytest.mark.parametrize("counts", [[3, 0, 18, 0], [0, 0, 0, 0]], ids=["uneven", "no token"])
+def test_the_experts_matmul_gives_an_expert_with_no_token_a_zero_gradient(counts, deterministic):
+    torch.manual_seed(0)
+    inputs = torch.randn(sum(counts), 32).bfloat16(), torch.randn(4, 20, 32), torch.tensor(counts).cumsum(0).int()
+    ours, exact = (with_gradients(experts.grouped_linear, inputs, device) for device in ("cuda", "cpu"))
+    assert_close(ours, exact, rtol=0.02, atol=0.02)
+    assert_close(ours[-1][1], torch.zeros(20, 32), rtol=0, atol=0)
 
 
 def test_nf4():

@@ -72,15 +72,15 @@ class Experts:
         return self._combine(by_token, weights).to(hidden.dtype)
 
     def _project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
-        out = _grouped_linear(rows, self._by_outputs(_local(getattr(self.module, name))), ends)
+        out = grouped_linear(rows, self._by_outputs(_local(getattr(self.module, name))), ends)
         if self.module.has_bias:
             # As a matmul with a one-hot matrix, whose backward pass is deterministic and sums in fp32.
             experts = torch.searchsorted(ends, torch.arange(len(rows), device=rows.device), right=True)
             one_hot = experts[:, None] == torch.arange(len(ends), device=rows.device)
             out = torch.addmm(out, one_hot.to(out.dtype), _local(getattr(self.module, f"{name}_bias")).to(out.dtype))
         if factors := getattr(self.module, f"{name}_adapter", None):
-            inner = _grouped_linear(rows, _local(factors.lora_A), ends) * factors.scale
-            out = out + _grouped_linear(inner, _local(factors.lora_B), ends)
+            inner = grouped_linear(rows, _local(factors.lora_A), ends) * factors.scale
+            out = out + grouped_linear(inner, _local(factors.lora_B), ends)
         return out
 
     def _by_outputs(self, stack: Tensor) -> Tensor:
@@ -122,14 +122,14 @@ def _weighted_sum(by_token: Tensor, weights: Tensor) -> Tensor:
     return (by_token * weights[..., None].to(by_token.dtype)).sum(1)
 
 
-def _grouped_linear(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
     _, outputs, inputs = stack.shape
     stack = stack.to(rows.dtype)
     if inputs % _ALIGNMENT == outputs % _ALIGNMENT == 0:
         return F.grouped_mm(rows, stack.mT, offs=ends)
     more_inputs, more_outputs = -inputs % _ALIGNMENT, -outputs % _ALIGNMENT
     padded = F.pad(rows, (0, more_inputs)), F.pad(stack, (0, more_inputs, 0, more_outputs))
-    return _grouped_linear(*padded, ends)[:, :outputs]
+    return grouped_linear(*padded, ends)[:, :outputs]
 
 
 def _local(weight: Any) -> Tensor:
