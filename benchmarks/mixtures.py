@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.runs import PRECISION, SHAPE, in_turn, main, peer, report, running, spread
+from benchmarks.runs import PRECISION, SHAPE, WARM_UP, in_turn, main, peer, report, running, spread
 from keepstep.trainer.data.batches import Batches
 from tests.ranks import configure, fresh, on_ranks
 
@@ -33,7 +33,7 @@ def overrides(folder: str) -> tuple[str, ...]:
     return "model=transformers", f"model.source={folder}", "model.init=random", "data.tokenizer=bytes"
 
 
-def _speed(settings: dict[str, object], steps: int) -> bool:
+def _speed(settings: dict[str, object]) -> bool:
     """Uncompiled. We save by default, and the peer not at all."""
     with source(settings) as folder:
         entrants = {
@@ -41,7 +41,7 @@ def _speed(settings: dict[str, object], steps: int) -> bool:
             "fsdp": partial(running, *overrides(folder), *WORK, "parallel=fsdp"),
             "Trainer": partial(peer, "peer.py", f"--precision={PRECISION}", f"--mixture={folder}"),
         }
-        speeds = in_turn(entrants, ROUNDS, 16 * 256, steps)
+        speeds = in_turn(entrants, ROUNDS, 16 * 256, steps=10, warm_up=WARM_UP)
     results = []
     for name, most in (("Trainer", round(1 / 1.3, 3)), ("fsdp", 1)):
         ratios = [theirs / ours for theirs, ours in zip(speeds[name], speeds["ep=2"], strict=True)]
@@ -50,11 +50,11 @@ def _speed(settings: dict[str, object], steps: int) -> bool:
 
 
 def small() -> bool:
-    return _speed(SMALL, steps=10)
+    return _speed(SMALL)
 
 
 def large() -> bool:
-    return _speed(LARGE, steps=6)
+    return _speed(LARGE)
 
 
 def _seconds_of_passes(world, configs) -> list[float]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.runs import PRECISION, SHAPE, in_turn, main, peer, report, running, spread
+from benchmarks.runs import PRECISION, SHAPE, WARM_UP, in_turn, main, peer, report, running, spread
 from keepstep.trainer.data.batches import Batches
 from tests.ranks import configure, fresh, on_ranks
 
@@ -35,7 +35,7 @@ def speed() -> bool:
             "model=transformers": partial(running, *model, *rest, f"precision={PRECISION}"),
             "Trainer": partial(peer, "peer.py", f"--precision={PRECISION}"),
         }
-        ours, theirs = in_turn(entrants, ROUNDS, 16 * 256, 10).values()
+        ours, theirs = in_turn(entrants, ROUNDS, 16 * 256, steps=20, warm_up=WARM_UP).values()
     ratios = [a / b for a, b in zip(theirs, ours, strict=True)]
     return report(f"the Trainer's speed / ours: {spread(ratios)}", statistics.median(ratios), 1)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 PRECISION = os.environ.get("PRECISION", "bf16")  # fp32 for a CPU without BF16 instructions
+WARM_UP = 10  # steps, in which a run still touches new memory, as for its heap and its first snapshots
 SHAPE = (
     *("model.dim=384", "model.n_layers=6", "model.n_heads=6", "model.ffn_dim=1024"),
     *("data.seq_len=256", "train.global_batch=16", "launcher.procs_per_node=2", "train.device=cpu"),
@@ -111,13 +112,15 @@ def peer(script: str, *args: object, ranks: int = 2) -> Iterator[Run]:
 Entrant = Callable[[], AbstractContextManager[Run]]
 
 
-def in_turn(entrants: Mapping[str, Entrant], rounds: int, tokens: int, steps: int) -> dict[str, list[float]]:
+def in_turn(
+    entrants: Mapping[str, Entrant], rounds: int, tokens: int, steps: int, warm_up: int = 3
+) -> dict[str, list[float]]:
     """Each one's tokens a second in each round. The order flips, so that a machine's drift favours none."""
     speeds: dict[str, list[float]] = {name: [] for name in entrants}
     for number in range(rounds):
         for name in list(entrants)[:: (-1) ** number]:
             with entrants[name]() as run:
-                speeds[name].append(tokens / run.pace(steps))
+                speeds[name].append(tokens / run.pace(steps, warm_up))
             print(f"{name}: {spread(speeds[name], ',.0f')} tokens/s", flush=True)
     return speeds
 

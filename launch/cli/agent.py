@@ -12,7 +12,7 @@ from pathlib import Path
 from keepstep.launch import processes, schedulers
 from keepstep.launch.agent import main as agent
 from keepstep.launch.records import agent_log, code, jobs
-from keepstep.launch.schedulers.base import STORAGE_EXIT_CODE, Allocation, Supervisor
+from keepstep.launch.schedulers.base import STORAGE_EXIT_CODE, Allocation, BatchJob, Supervisor
 from keepstep.run import storage
 from keepstep.run.folder import RunFolder
 
@@ -47,7 +47,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
         job = args.job
         if job and not args.job_id and isinstance(allocation, Supervisor):
             return allocation.supervise(run, job)
-        if job and not args.job_id:
+        if job and not args.job_id and isinstance(allocation, BatchJob):
             job = waiter.retry("finding the job", lambda: allocation.job_number(run, args.job), storage.MISTAKES)
         if args.after is not None:
             agent_log.start(run, allocation.node_name or socket.gethostname())
@@ -68,7 +68,9 @@ def _after_agents(allocation: Allocation, run: RunFolder, job: int, exit_code: i
     if exit_code == 2:
         log.info("No job follows: the agents exited with code 2, a user error that another job would repeat.")
         return exit_code
-    return 0 if allocation.rescue(run, job, f"The agents ended with code {exit_code}", ()) else exit_code
+    if isinstance(allocation, BatchJob) and allocation.rescue(run, job, f"The agents ended with code {exit_code}", ()):
+        return 0
+    return exit_code
 
 
 def _word(text: str) -> str:

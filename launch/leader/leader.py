@@ -32,6 +32,7 @@ from keepstep.launch.leader.watch.alarms import Alarms
 from keepstep.launch.leader.watch.departures import Departure
 from keepstep.launch.leader.watch.storage import StorageWatch
 from keepstep.launch.records import claims, exclusions, jobs, state
+from keepstep.launch.schedulers.base import BatchJob
 from keepstep.protocol import messages
 from keepstep.run import storage
 from keepstep.run.folder import RunFolder
@@ -184,8 +185,8 @@ class Leader:
         self.services.close_exporters(wait=bool(end and end.state in jobs.ENDED))
         record.hook.close()
         scheduler = self.alarms.scheduler
-        may_stay_allocated = end and self.allocation.managed and (has_lost_nodes or scheduler.status.preempted)
-        if may_stay_allocated and not scheduler.requeued:
+        may_stay_allocated = end and (has_lost_nodes or scheduler.status.preempted)
+        if isinstance(self.allocation, BatchJob) and may_stay_allocated and not scheduler.requeued:
             self.nodes.wait_until_gone(5)
             self.allocation.cancel()
 
@@ -230,7 +231,7 @@ class Leader:
         self.services.stop_replacing(job_ends=False)
         self.services.close_exporters(wait=False)
         self.nodes.end_job("outvoted")
-        if self.allocation.managed and not self._others_go_on():
+        if isinstance(self.allocation, BatchJob) and not self._others_go_on():
             avoid = (self._loop.context.departed if self._loop.context else []) + self._loop.claimer.missing_voters
             self.allocation.rescue(self._run, self._term.job, "Most of the job's nodes are gone", avoid)
 

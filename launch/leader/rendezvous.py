@@ -17,6 +17,7 @@ from keepstep.launch.leader.succession.term import Outvoted, Term
 from keepstep.launch.records import agent_errors, claims, jobs
 from keepstep.launch.records.claims import Claim
 from keepstep.launch.recovery.policy import Failure, RecoveryState
+from keepstep.launch.schedulers.base import BatchJob
 from keepstep.protocol import messages
 from keepstep.run import files, journal
 from keepstep.run.folder import RunFolder
@@ -84,8 +85,9 @@ class Rendezvous:
             self._await(min(expected, launcher.nodes), expected, max(300, 30 * timeout))
             errors = self._await(expected, expected, max(30, 6 * timeout))
         present = self._nodes.in_order()
-        named = self._allocation.node_names() if len(present) < expected else ()
-        return present, {node: "it never joined" for node in named if node not in present} | errors
+        if isinstance(self._allocation, BatchJob) and len(present) < expected:
+            errors = {node: "it never joined" for node in self._allocation.node_names() if node not in present} | errors
+        return present, errors
 
     def new_round(self, may_blame: bool, without_storage: set[str]) -> Assembly:
         """Picks the active nodes and spares of a new round.

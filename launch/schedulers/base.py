@@ -126,7 +126,6 @@ class Allocation:
     """The job that this process runs in."""
 
     kind = "manual"  # as stored in the job's record
-    managed = False  # a scheduler owns the job: it enforces a deadline, and keeps the nodes until the job is cancelled
     # The scheduler starts an agent in place of each that ends, as Kubernetes does. If so, SIGTERM concerns only the
     # node that gets it, a rendezvous has no time limit, and the run continues in a new round of the same job.
     replaces_nodes = False
@@ -146,10 +145,6 @@ class Allocation:
     memory_bytes: int | None = None
     node_count: int | None = None  # the nodes that the job was granted, if they may be fewer than it asked for
 
-    def node_names(self) -> list[str]:
-        """All of the job's nodes, if they are known before their agents join."""
-        return []
-
     def status(self, tries: int = 1) -> JobStatus | None:
         """The job's current status, or None if the scheduler does not answer."""
         return JobStatus()
@@ -162,13 +157,19 @@ class Allocation:
         """Arranges the next job, without the nodes in `avoid`. Raises UserError if the run cannot go on."""
         raise NotImplementedError
 
+
+@runtime_checkable
+class BatchJob(Protocol):
+    """An allocation with a fixed set of nodes and a deadline. It keeps its nodes until it is cancelled."""
+
+    def node_names(self) -> list[str]:
+        """All of the job's nodes, whether or not their agents have joined."""
+
     def rescue(self, run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
         """Like `hand_on`, for a job that may have no leader left. Returns whether this call has handed the run on."""
-        return False
 
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
         """The number of this job's record. A job that was requeued may have a newer one than it was submitted with."""
-        return submitted_as
 
     def cancel(self) -> None:
         """Ends this job, and so frees its nodes."""

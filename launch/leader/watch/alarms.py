@@ -20,7 +20,7 @@ from keepstep.launch.leader.watch.run_folder import RunFolderWatch
 from keepstep.launch.leader.watch.scheduler import SchedulerWatch
 from keepstep.launch.records import jobs
 from keepstep.launch.recovery.policy import Failure
-from keepstep.launch.schedulers.base import Allocation
+from keepstep.launch.schedulers.base import Allocation, BatchJob
 from keepstep.protocol.messages import SignalReceived
 from keepstep.run.folder import RunFolder
 
@@ -84,7 +84,7 @@ class Alarms:
         """Whether the scheduler seems to be sending SIGTERM to every process of the job."""
         scheduler = self.scheduler
         is_ending = self.has_sigterm or scheduler.cancelled or scheduler.requeued or scheduler.status.preempted
-        return self._allocation.managed and is_ending
+        return isinstance(self._allocation, BatchJob) and is_ending
 
     def cause(self, roster: Collection[str]) -> str | None:
         """Why the workers should save and stop now, if they should."""

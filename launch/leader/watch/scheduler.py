@@ -12,7 +12,7 @@ from keepstep.launch.config import LaunchConfig
 from keepstep.launch.leader.state.exclusion_list import ExclusionList
 from keepstep.launch.leader.state.record import Record
 from keepstep.launch.records import jobs
-from keepstep.launch.schedulers.base import Allocation, JobStatus, NextJob
+from keepstep.launch.schedulers.base import Allocation, BatchJob, JobStatus, NextJob
 from keepstep.launch.schedulers.deadline import lead_time
 from keepstep.run import storage
 from keepstep.run.folder import RunFolder
@@ -56,7 +56,7 @@ class SchedulerWatch:
         self._record, self._exclusions = record, exclusions
         self._is_warned, self._is_stopping = is_warned, is_stopping
         self._began = time.time()
-        if self._allocation.managed:
+        if isinstance(self._allocation, BatchJob):
             threads.restarting(self._keep_ticking)
 
     def refresh(self, tries: int = 1) -> None:
@@ -124,5 +124,5 @@ class SchedulerWatch:
             self._record.event("warning", f"The job ends before its save is done, and has no successor: {error}")
             return
         self._record.event("new_job", f"The job ends before its save is done. {next_job.text}")
-        if self.status.preempted and not self.requeued:
+        if isinstance(self._allocation, BatchJob) and self.status.preempted and not self.requeued:
             self._allocation.cancel()  # the scheduler would otherwise requeue this job too

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from typing import Self
 
 from keepstep.launch.config import LaunchConfig
-from keepstep.launch.schedulers.base import Allocation, JobStatus, NextJob
+from keepstep.launch.schedulers.base import Allocation, BatchJob, JobStatus, NextJob
 from keepstep.launch.schedulers.replacer import RunRecord
 from keepstep.launch.schedulers.slurm import controller, resubmit
 from keepstep.launch.schedulers.slurm.replacer import SpareJobs
 from keepstep.run.folder import RunFolder
 
 
-class SlurmAllocation(Allocation):
+class SlurmAllocation(Allocation, BatchJob):
     kind = "slurm"
-    managed = True
     # SLURM sends SIGTERM for preemption, a requeue, the time limit and scancel. `status` tells them apart.
     warning_signals = ("SIGUSR1", "SIGUSR2", "SIGTERM")
 
