@@ -20,8 +20,8 @@ def loss_rows(vocab: int, cpu: bool) -> int:
     return max(1, 2 ** (22 if cpu else 28) // vocab // 128) * 128
 
 
-def attends_in_fp32(length: int, cpu: bool) -> bool:
-    """Whether attention runs in fp32. On short sequences, a CPU's BF16 attention takes up to twice as long."""
+def holds_all_scores(length: int, cpu: bool) -> bool:
+    """Whether BF16 attention keeps its probabilities for the backward pass. See `model.short_attention`."""
     return cpu and length < 512
 
 

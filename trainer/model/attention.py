@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keepstep.trainer.config.shape import attends_in_fp32
+from keepstep.trainer.config.shape import holds_all_scores
+from keepstep.trainer.model import short_attention
 from keepstep.trainer.model.attention_kernel import Kernel
 
 _BLOCK = 128  # tokens in a block of FlexAttention's mask
@@ -84,12 +85,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, isolation: Any, scale: float | None 
     if isinstance(isolation, Lengths):
         samples = zip(*(t.flatten(0, 1)[None].split(isolation.of_samples, 1) for t in (q, k, v)), strict=True)
         return torch.cat([attend(a, b, c, None, scale) for a, b, c in samples], 1).view(q.shape)
-    if v.dtype != torch.float32 and attends_in_fp32(q.shape[1], q.is_cpu):
-        with torch.autocast("cpu", enabled=False):
-            return attend(q.float(), k.float(), v.float(), isolation, scale).type_as(v)
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     if isolation is None or isinstance(isolation, Tensor):
-        mixed = _sdpa(q, k, v, isolation, scale)
+        is_short = v.dtype != torch.float32 and holds_all_scores(q.shape[2], q.is_cpu)
+        mixed = (short_attention.attend if is_short else _sdpa)(q, k, v, isolation, scale)
     elif isinstance(isolation, str):
         mixed = _cudnn(q.to(v.dtype), k.to(v.dtype), v, scale)
     else:

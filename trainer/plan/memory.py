@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from keepstep.trainer.config.shape import attends_in_fp32, loss_rows
+from keepstep.trainer.config.shape import holds_all_scores, loss_rows
 from keepstep.trainer.plan.inputs import Layout, Stage, Work
 
 # A mixture's block compiles in several pieces, and saves so much more than is counted. Fitted to Qwen3-30B-A3B.
@@ -81,8 +81,8 @@ def _block(work: Work, layout: Layout) -> tuple[float, float]:
         inner += 2 * work.survey.experts_per_token * dim
     if layout.cp > 1:  # attention holds repeated and padded heads, and its output both before and after the all-to-all
         inner += work.all_to_all_values(layout) - work.q - 2 * work.kv
-    if size == 2 and attends_in_fp32(work.seq_len, work.cpu):
-        inner += 3 * work.q + 2 * work.kv  # in fp32 at twice the bytes, plus attention's output in BF16
+    if size == 2 and holds_all_scores(work.seq_len, work.cpu):
+        inner += work.model.n_heads * work.seq_len + 2 * (work.q - work.kv)  # the probabilities, and repeated heads
     inputs = size * dim * (3 - gpt if casts and not compiled else 2)  # replicated on each rank of a tensor group
     dropped = (size + 1) * sum(layer.inputs for layer in work.adapted) if work.config.adapter.dropout else 0
     whole, ffn_gradients = (norms + size * inner) / tp + inputs + dropped, 2 * size * work.ffn / tp

@@ -29,7 +29,8 @@ def test_a_plain_norm_is_replaced_and_keeps_its_values_and_gradients(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma.GemmaRMSNorm", "cohere.CohereLayerNorm", "mamba2.Mamba2RMSNormGated", "deberta.DebertaLayerNorm"]
+    "name",
+    ["gemma.GemmaRMSNorm", "cohere.CohereLayerNorm", "qwen3_next.Qwen3NextRMSNormGated", "deberta.DebertaLayerNorm"],
 )
 def test_another_kind_of_norm_is_left_alone(name):
     assert not norms.is_plain_rms_norm(norm_of(name, 8))

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keepstep.launch.submit import compose
-from keepstep.trainer.model import attention, init, loss, norm
+from keepstep.trainer.model import init, loss, norm
 from keepstep.trainer.model.decoder import Decoder
 from tests.keepstep.checkpoint.states import by_rows
 
@@ -60,16 +60,6 @@ def test_the_norm_is_that_of_torch(dtype, weights):
     outputs = layer(x), F.rms_norm(x, (16,), layer.weight, 1e-5)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(*((out, torch.autograd.grad(out, inputs, slope)) for out in outputs))
-
-
-@pytest.mark.parametrize("isolation", [None, attention.Lengths([10, 30, 40])])
-def test_short_attention_on_a_cpu_is_rounded_only_at_its_end(isolation):
-    torch.manual_seed(0)
-    qkv = torch.randn(3, 2, 40, 4, 8).bfloat16().requires_grad_()
-    with torch.autocast("cpu", torch.bfloat16):
-        mixed = attention.attend(*qkv, isolation)
-    outputs, slope = (mixed, attention.attend(*qkv.float(), isolation).bfloat16()), torch.randn_like(mixed)
-    torch.testing.assert_close(*((out, torch.autograd.grad(out, qkv, slope)) for out in outputs), rtol=0, atol=0)
 
 
 def test_initial_weights_depend_on_the_seed_and_not_the_layout(monkeypatch):
