@@ -1,7 +1,7 @@
 """Runs a transformers model's RMSNorm layers as ours. Uncompiled, theirs take six operators, and save two copies."""
 
 import inspect
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from keepstep.trainer.model.norm import rms_norm
 def install(module: nn.Module) -> None:
     for layer in module.modules():
         if is_plain_rms_norm(layer):
-            layer.forward = partial(_normalize, layer)
+            layer.forward = MethodType(_normalize, layer)  # with a partial, each block would be compiled anew
 
 
 def is_plain_rms_norm(layer: Any) -> bool:
