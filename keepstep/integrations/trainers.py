@@ -77,5 +77,7 @@ def followed(
 
 
 def _samples_of_weights(model: Any) -> list[Any]:
+    if model is None:  # after a search for hyperparameters, until `train` calls the Trainer's model_init
+        return []
     weights = {name: w for name, w in model.named_parameters() if type(w) is nn.Parameter and not w.is_meta}
     return [sample for _, sample in sharding.signatures(weights).values()]

@@ -61,7 +61,7 @@ class FrameworkSession(AttachedSession):
         return self._batches.epoch, self._batches.taken
 
     def identify(self, *facts: object) -> None:
-        """Call it before `restore`, with plain data that tells this training from the script's other ones."""
+        """For a training that is attached unasked. Takes plain data that tells it from the script's other ones."""
         self._loop_state.training = proof.hash_of(facts)
 
     def restore(

@@ -54,6 +54,7 @@ def test_trainer_ends_as_under_torchrun_after_kills_in_mid_epoch_and_on_its_edge
         "trainer --zero3",
         "trainer --zero3 --lora",
         "trainer --workers --by-length --line",
+        "trainer --model-init",
         "sft",
         "grpo",
     ],

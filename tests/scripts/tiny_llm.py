@@ -126,6 +126,8 @@ else:
     model = get_peft_model(model, lora) if "--lora" in flags else model
     trainer = Trainer(model, config, train_dataset=rows, eval_dataset=rows[:4], callbacks=callbacks)
 
+if "--model-init" in flags:  # as hyperparameter_search leaves a Trainer
+    trainer.model_init, trainer.model, trainer.model_wrapped = lambda: model, None, None
 if "--line" in flags:
     keepstep.attach_trainer(trainer)
 output = trainer.train(transformers.trainer_utils.get_last_checkpoint(out) if Path(out).exists() else None)
