@@ -216,8 +216,13 @@ class _Trial:
         standard, calls = list(experts.standard_modules(self._module).values()), list[nn.Module]()
         for layer in standard:
             layer.register_forward_pre_hook(lambda layer, _: calls.append(layer))
-        with torch.no_grad():
-            outputs = call(self._module, False, self._tokens, routes=True)
+        try:
+            with torch.no_grad():
+                outputs = call(self._module, False, self._tokens, routes=True)
+        except IndexError:  # from transformers' balancing loss, if no layer has a router, as in a dense Jamba
+            if standard:
+                raise
+            return survey
         logits = list(getattr(outputs, "router_logits", None) or ())
         if any(each.numel() != self._tokens.numel() * each.shape[-1] for each in logits):
             logits = []

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from keepstep.errors import UserError
+from keepstep.trainer.data.batches import Batches
 from keepstep.trainer.external import building
 from keepstep.trainer.model.loss import IGNORE
 from keepstep.trainer.parallel.native import NativeEngine
@@ -16,7 +17,7 @@ from keepstep.trainer.restore import first_weights
 from keepstep.trainer.setup.resolve import resolve
 from tests.harness import TEXT
 from tests.models import FAMILIES, YARN, fine_tuning
-from tests.ranks import ALONE, configure, first_gradients, trace_only, train_each
+from tests.ranks import ALONE, configure, first_gradients, fresh, on_ranks, trace_only, train_each
 
 pytestmark = pytest.mark.models
 
@@ -209,3 +210,27 @@ def test_what_a_model_cannot_do_is_refused_at_launch(tmp_path, family, settings,
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     with pytest.raises(UserError, match=said):
         configure(f"{TEXTS} {overrides}", 4, base)
+
+
+def _count_graphs(world, config):
+    trace_only()
+    fresh(world, config).backward(Batches(config, world).batch(0, 0))
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("family", ["olmo2", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+def test_further_blocks_share_the_compiled_graphs(tmp_path, family):
+    """Past eight graphs, torch would leave the other blocks uncompiled, with no error."""
+    counts = []
+    for layers in (2, 4):
+        base = fine_tuning(tmp_path / str(layers), family, num_hidden_layers=layers)
+        counts += on_ranks(1, _count_graphs, configure(f"{TEXTS} train.compile=true", base=base))
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_family_of_mixtures_trains_with_no_router(tmp_path):
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
+    config = configure(TEXTS, base=fine_tuning(tmp_path, "jamba", num_experts=1, num_experts_per_tok=1, **layers))
+    model, (_, batch, loss, ours) = reference(config), first_gradients(config)
+    tokens, targets = batch.inputs[0], batch.targets[0]
+    assert_same(loss, ours, model(tokens, labels=tokens, shift_labels=targets).loss, model)
