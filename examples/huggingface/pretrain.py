@@ -12,7 +12,7 @@ shape = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=128, num_h
 arguments = TrainingArguments(
     "out",
     max_steps=40,
-    learning_rate=3e-3,
+    learning_rate=5e-3,
     eval_strategy="steps",
     eval_steps=20,
     save_strategy="no",
