@@ -27,4 +27,4 @@ def test_the_tests_run_through():
 
 def test_the_benchmarks_report_each_figure():
     done = make("bench-gpu")
-    assert len(re.findall(r"^(ok|MISS) ", done.stdout, re.MULTILINE)) == 9, done.stdout + done.stderr
+    assert len(re.findall(r"^(ok|MISS) ", done.stdout, re.MULTILINE)) == 10, done.stdout + done.stderr
