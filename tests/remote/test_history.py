@@ -93,6 +93,7 @@ def test_only_the_two_newest_checkpoints_have_records_and_one_that_the_run_goes_
         return [int(path.parent.name.split("-")[1]) for path in sorted(bucket.glob("*/*/records.tar.gz"))]
 
     run, bucket = Run(tmp_path, "train.steps=8", "checkpoint.shared.keep_every=2"), tmp_path / "bucket"
+    run.plant(saboteurs.AWAIT_COPIES)
     run.complete(f"checkpoint.remote.url=file://{bucket}")
     assert set(steps_with_records()) <= {6, 8} and cli.dispatch(["checkpoints", f"file://{bucket}", "--verify"]) == 0
     keepstep("resume", run.path, "--step", 2, "train.steps=3", "launcher=manual")
@@ -103,6 +104,7 @@ def test_only_the_two_newest_checkpoints_have_records_and_one_that_the_run_goes_
 
 def test_sigterm_leaves_a_backlog_of_uploads_to_the_next_job(tmp_path):
     run, bucket = Run(tmp_path, "checkpoint.shared.keep_every=2"), tmp_path / "bucket"
+    run.plant(saboteurs.AWAIT_COPIES)  # else a slow save of one step makes the tier skip the next
     run.plant(ONLY_THE_LAST_UPLOAD_ENDS)
     run.start(f"checkpoint.remote.url=file://{bucket}", until=7)
     run.process.terminate()
