@@ -29,7 +29,7 @@ _HELPERS = {
 }
 
 
-def _patiently(read: Callable[[], T], final: tuple[type[OSError], ...]) -> T:
+def _retry_through_outage(read: Callable[[], T], final: tuple[type[OSError], ...]) -> T:
     """Retries through an outage, like `storage.Waiter`, which cannot be imported yet."""
     told = False
     while True:
@@ -57,12 +57,12 @@ def _modules(folder: str, prefix: str = "") -> Iterator[tuple[str, str]]:
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
         """Retries even if the file is missing: it was listed earlier, so its file system must be unmounted."""
-        return _patiently(lambda: SourceFileLoader.get_code(self, fullname), (PermissionError,))
+        return _retry_through_outage(lambda: SourceFileLoader.get_code(self, fullname), (PermissionError,))
 
 
 class _Finder:
     def __init__(self, root: str) -> None:
-        self._files = _patiently(lambda: dict(_modules(root)), (FileNotFoundError, PermissionError))
+        self._files = _retry_through_outage(lambda: dict(_modules(root)), (FileNotFoundError, PermissionError))
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         path = self._files.get(name)

@@ -88,7 +88,7 @@ class AnomalyDetector:
         loss = float(own_loss) / max(1, int((targets != IGNORE).sum()))
         meters = self._engine.meters
         is_own_loss = self._dims.pp == 1 and not meters.received_bad  # else another stage or expert may be at fault
-        bad = meters.went_bad or (is_own_loss and not loss < self._ceiling(batch))
+        bad = meters.produced_bad or (is_own_loss and not loss < self._ceiling(batch))
         flags = self._world.sum_over_ranks([bad and rank == self._world.rank for rank in range(self._world.size)])
         return [rank for rank, flag in enumerate(flags) if flag]
 

@@ -67,7 +67,7 @@ class Manifest:
         return self.attempt, self.step
 
     @property
-    def lasting(self) -> bool:
+    def is_permanent(self) -> bool:
         return self.final or self.milestone
 
     @property

@@ -133,7 +133,7 @@ def commit(root: Path, manifest: Manifest, attempt: int) -> None:
 def _drop_replaced(path: Path, successor: Manifest) -> None:
     with suppress(CorruptCheckpointError):  # absent or corrupt, so there is nothing to keep
         old = manifests.read(path)
-        if old.run != successor.run or (old.lasting and old.settings != successor.settings):
+        if old.run != successor.run or (old.is_permanent and old.settings != successor.settings):
             return _set_aside(path, old)
     remove(path)
 
@@ -144,7 +144,7 @@ def to_keep(history: Sequence[tuple[Path, Manifest]], keep: int) -> set[Path]:
     They are the newest `keep`, the milestones, the final ones, the best one, and the last one that a replay has shown
     to be free of silent corruption.
     """
-    kept = {path for path, _ in history[-keep:]} | {path for path, manifest in history if manifest.lasting}
+    kept = {path for path, _ in history[-keep:]} | {path for path, manifest in history if manifest.is_permanent}
     kept |= {path for path, manifest in history if manifest.step == history[-1][1].best.get("step")}
     kept.update([path for path, manifest in history if manifest.step <= history[-1][1].trusted_step][-1:])
     return kept
@@ -185,7 +185,7 @@ def prune(
 
 def withdraw(path: Path, manifest: Manifest) -> None:
     """Takes a checkpoint out of the run. A final one, a milestone or one with a `hold` is set aside, not deleted."""
-    if manifest.lasting or holds(path):
+    if manifest.is_permanent or holds(path):
         _set_aside(path, manifest)
     else:
         remove(path)

@@ -34,19 +34,19 @@ class _Connection:
 class ResumableChannel:
     """Messages are numbered, and kept until the peer's heartbeat confirms them. So each arrives once, and in order.
 
-    The channel ends when either side hangs up, when the peer is silent for `seconds`, or when `mend` gives up. A peer
+    The channel ends when either side hangs up, when the peer is silent for `seconds`, or when `repair` gives up. A peer
     whose heartbeats have been late gets a longer timeout: it is only slow, since its death would close the connection.
     """
 
-    def __init__(self, channel: Channel, seconds: float, mend: Callable[["ResumableChannel", float], None]) -> None:
-        """`mend` reconnects. While there is no connection, it is called repeatedly with the seconds that are left.
+    def __init__(self, channel: Channel, seconds: float, repair: Callable[["ResumableChannel", float], None]) -> None:
+        """`repair` reconnects. While there is no connection, it is called repeatedly with the seconds that are left.
 
         It may `attach` a new connection. It raises ConnectionRefusedError if the peer is gone, or any other OSError to
         be called again.
         """
         self.end_cause = ""
         self.peer_has_died = False  # as opposed to being silent, or hanging up
-        self._seconds, self._mend = seconds, mend
+        self._seconds, self._repair = seconds, repair
         self._sending = threading.Lock()
         self._unconfirmed: dict[int, JsonDict] = {}
         self._posted = self._confirmed = self._received = 0
@@ -141,7 +141,7 @@ class ResumableChannel:
             if self._is_closed or left <= 0:
                 return False
             try:
-                self._mend(self, left)
+                self._repair(self, left)
             except ConnectionRefusedError:
                 self.peer_has_died = True
                 return False

@@ -47,7 +47,7 @@ class BackgroundFile:
                 if not self._may_write():
                     return
                 if self._may_be_torn:
-                    journal.mend(self._path)
+                    journal.drop_torn_line(self._path)
                     self._may_be_torn = False
                 self._appender.flush(allowed=lambda: not self._closed)
                 told = False

@@ -27,12 +27,12 @@ def line(row: JsonDict) -> bytes:
 
 def append(path: Path, row: JsonDict) -> None:
     """Appends a row. A file has one writer at a time, so call it only from a launch, before any agent starts."""
-    mend(path)
+    drop_torn_line(path)
     with path.open("ab") as file:
         file.write(line(row))
 
 
-def mend(path: Path) -> None:
+def drop_torn_line(path: Path) -> None:
     """Drops the half line that a power loss can leave, so that the next row starts a line."""
     reader = Follower(path, from_tail=True)
     if not reader.lines():  # the half line is longer than the tail

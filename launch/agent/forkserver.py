@@ -33,7 +33,7 @@ def main(fd: str, run_dir: str) -> None:
     def worker_main() -> Callable[[Channel], None]:
         if gpu_driver.is_started():
             log.warning("An import has started the GPU driver. So each worker is a new process, which is slower.")
-            return partial(_become_new_process, run)
+            return partial(_exec_new_interpreter, run)
         return partial(worker.main, run=run, config=config)
 
     try:
@@ -55,7 +55,7 @@ def new_worker(fd: str, run_dir: str) -> None:
     worker.main(Channel(socket.socket(fileno=int(fd))), run, config)
 
 
-def _become_new_process(run: RunFolder, agent: Channel) -> NoReturn:
+def _exec_new_interpreter(run: RunFolder, agent: Channel) -> NoReturn:
     """Replaces this forked process with a new interpreter.
 
     It keeps its pid and parent, and drops the GPU driver's state.

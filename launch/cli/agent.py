@@ -42,7 +42,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
     try:
         if not code.is_running_from(run):
             os.execv(sys.executable, processes.command(run, *sys.argv[1:]))
-        if args.join:  # its end is not the run's, so nothing is handed on after it
+        if args.join:  # its end is not the run's, so no next job is arranged after it
             return agent.join(run, args.job, args.name, args.index) if args.after is None else int(args.after)
         job = args.job
         if job and not args.job_id and isinstance(allocation, Supervisor):
@@ -62,7 +62,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> int:
 
 
 def _after_agents(allocation: Allocation, run: RunFolder, job: int, exit_code: int) -> int:
-    """Hands the run on if needed, after an agent has exited with a nonzero code. Returns the job's exit code."""
+    """Arranges the next job if needed, after an agent has exited with a nonzero code. Returns the job's exit code."""
     if jobs.recorded_state(run, job) in ("finished", "stopped", "queued"):
         return 0
     if exit_code == 2:

@@ -16,5 +16,4 @@ Terms that this package uses:
 - *holder*: the node that keeps the replicas of another node's snapshots.
 - *tainted* step: one that a node with silent data corruption may have affected. The *trusted* step is the last that is
   not in doubt.
-- to *hand on* a run: to arrange for another job to continue it.
 """

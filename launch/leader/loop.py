@@ -1,4 +1,4 @@
-"""The leader's loop: runs attempts until the run is finished, stopped, handed on to a new job, or has failed.
+"""The leader's loop: runs attempts until the run has finished, stopped or failed, or needs a new job.
 
 After any failure the leader first claims the next attempt, and only then writes or blames anything.
 """

@@ -287,7 +287,7 @@ _MISMATCHED = (
     "Resume on other nodes, or with a spare to decide. "
     "If the model cannot repeat a step bit for bit, resume with recovery.replay_share=0."
 )
-_FIX_IT = "See `keepstep logs`, mend the cause, then `keepstep resume` (with --update-code to take a fix)."
+_FIX_IT = "See `keepstep logs`, fix the cause, then `keepstep resume` (with --update-code to take a fix)."
 _SKIP_IT = "To go on without that step's update, resume with a higher recovery.max_skipped_batches."
 _MEND_STORAGE = "Mend the storage that the traceback names, then `keepstep resume`."
 

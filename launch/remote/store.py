@@ -60,7 +60,9 @@ class Store:
                 pass
             except CorruptCheckpointError as error:
                 found.append(Stored(folder, step, None, str(error)))
-        return sorted(found, key=lambda s: (s.manifest.key, s.manifest.lasting) if s.manifest else ((0, s.step), False))
+        return sorted(
+            found, key=lambda s: (s.manifest.key, s.manifest.is_permanent) if s.manifest else ((0, s.step), False)
+        )
 
     def set_aside(self, step: int) -> Manifest | None:
         """The newest checkpoint of `step` that has been set aside, as by a rewind."""
@@ -99,7 +101,7 @@ class Store:
         A final checkpoint or a milestone is set aside and keeps its files, as does any other with `sets_aside`.
         """
         folder = folder_of(manifest)
-        if manifest.lasting or sets_aside:
+        if manifest.is_permanent or sets_aside:
             self.bucket.write(f"{folder}/{_ASIDE}", manifest.text().encode())
         self.bucket.delete(f"{folder}/{manifests.NAME}")
         self._manifests.pop(folder, None)

@@ -40,7 +40,7 @@ def due(local: History, remote: History, every: Every, seconds_since: float, wan
     elif every.seconds:
         wants_newest |= seconds_since >= every.seconds
     wanted = {newest.best.get("step"), newest.step if wants_newest or every.auto else None}
-    chosen = [(path, manifest) for path, manifest in local if manifest.lasting or manifest.step in wanted]
+    chosen = [(path, manifest) for path, manifest in local if manifest.is_permanent or manifest.step in wanted]
     return [(path, manifest) for path, manifest in reversed(chosen) if folder_of(manifest) not in uploaded]
 
 

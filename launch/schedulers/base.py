@@ -1,7 +1,7 @@
 """The scheduler interface. Only this package talks to a scheduler. docs/internals/development.md says how to add one.
 
 A `Scheduler` is used from outside a job, to submit, query and cancel it. An `Allocation` is used from inside: it says
-why the job is being signalled and when it ends, and hands the run on to the next job. The defaults here describe a
+why the job is being signalled and when it ends, and arranges the next job. The defaults here describe a
 scheduler that has no queue and cannot be asked anything.
 """
 
@@ -115,7 +115,7 @@ class JobStatus:
 
 @dataclass(frozen=True)
 class NextJob:
-    """The result of `Allocation.hand_on`: how the run continues after this job."""
+    """The result of `Allocation.arrange_next_job`: how the run continues after this job."""
 
     text: str  # for the run's events
     continues: bool = True  # false if a person has to start the next job
@@ -153,7 +153,7 @@ class Allocation:
         """What gets this job new nodes for those that it loses. None if the scheduler has no way to."""
         return None
 
-    def hand_on(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
+    def arrange_next_job(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
         """Arranges the next job, without the nodes in `avoid`. Raises UserError if the run cannot go on."""
         raise NotImplementedError
 
@@ -166,7 +166,7 @@ class BatchJob(Protocol):
         """All of the job's nodes, whether or not their agents have joined."""
 
     def rescue(self, run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
-        """Like `hand_on`, for a job that may have no leader left. Returns whether this call has handed the run on."""
+        """Like `arrange_next_job`, for a job that may have no leader left. Returns whether it arranged one."""
 
     def job_number(self, run: RunFolder, submitted_as: int) -> int:
         """The number of this job's record. A job that was requeued may have a newer one than it was submitted with."""

@@ -20,7 +20,7 @@ _FIRST_PAUSE_SECONDS = 1.0
 
 def live(run: RunFolder) -> bool:
     job = jobs.latest(run)
-    return job is not None and (is_live(run, job) or jobs.latest(run) != job)  # it may just have handed the run on
+    return job is not None and (is_live(run, job) or jobs.latest(run) != job)  # it may just have submitted the next
 
 
 def is_live(run: RunFolder, job: Job) -> bool:

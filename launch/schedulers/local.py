@@ -73,7 +73,7 @@ class LocalScheduler(Scheduler):
 class LocalAllocation(Allocation):
     kind = "local"
 
-    def hand_on(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
+    def arrange_next_job(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
         return NextJob("Starting a new set of agents.")  # `submit` starts them when it sees that the run is queued
 
 

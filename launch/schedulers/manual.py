@@ -18,6 +18,6 @@ class ManualScheduler(Scheduler):
 
 
 class ManualAllocation(Allocation):
-    def hand_on(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
+    def arrange_next_job(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
         text = "Stopped: the run needs a new job. Start its agents again, with a new --job-id."
         return NextJob(text, continues=False)

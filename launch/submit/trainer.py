@@ -96,7 +96,7 @@ class TrainerLaunch(Launch):
 
     def proceed(self, frozen: LaunchConfig) -> None:
         assert isinstance(frozen, Config)
-        self.config = budget.as_in(frozen, self.config)
+        self.config = budget.with_stored_budget(frozen, self.config)
         self.notes += data_usage.notes(self.config, changing.position(self.run, self.config))
 
     def apply_changes(self) -> None:

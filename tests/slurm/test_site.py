@@ -101,7 +101,7 @@ def test_a_requeue_adds_to_the_users_own_exclusions(cluster, new_job):
     run.wait(lambda: cluster.job(job_id)["JobState"] == "RUNNING")
     job, own = liveness.claim(run.folder, kind="slurm", id=job_id), controller.OwnJob(job_id, 0, 1, "node1")
     for _ in range(2):  # the leader and its watch on the time limit may both ask
-        assert resubmit.hand_on(run.folder, configs.read(run.folder), job.number, own, ()) == resubmit.REQUEUED
+        assert resubmit.arrange_next_job(run.folder, configs.read(run.folder), job.number, own, ()) == resubmit.REQUEUED
     assert [cluster.job(job_id)[key] for key in ("ExcNodeList", "Restarts")] == ["node4,node3", "1"]
 
 

@@ -66,7 +66,7 @@ def test_a_handover_waits_out_a_full_quota_and_requeues_if_that_lasts(cluster, r
 def test_the_script_requeues_a_job_that_an_outage_leaves_with_no_successor(cluster, run):
     # What agents in a container answer when the outage cuts them off from SLURM.
     resubmit = "keepstep.launch.schedulers.slurm.resubmit"
-    run.plant(saboteurs.constant(resubmit, "hand_on", f"lambda *_: {resubmit}.REQUEUED"))
+    run.plant(saboteurs.constant(resubmit, "arrange_next_job", f"lambda *_: {resubmit}.REQUEUED"))
     run.gate(5)
     run.fail({"stall": True})
     job_id = run.submit()
@@ -88,7 +88,7 @@ def test_the_script_requeues_a_job_that_an_outage_leaves_with_no_successor(clust
 
 def test_the_script_also_requeues_a_job_whose_agents_died_before_any_led(cluster, run):
     resubmit = "keepstep.launch.schedulers.slurm.resubmit"
-    run.plant(saboteurs.constant(resubmit, "hand_on", f"lambda *_: {resubmit}.REQUEUED"))
+    run.plant(saboteurs.constant(resubmit, "arrange_next_job", f"lambda *_: {resubmit}.REQUEUED"))
     run.plant(saboteurs.at_start("agent", "'--after' in sys.argv or os._exit(1)"))
     job_id = run.submit()
     wait_for(lambda: cluster.job(job_id)["Restarts"] != "0", pause=1)

@@ -49,12 +49,12 @@ def _attend(peers: dist.ProcessGroup, ranks: int, q: Tensor, k: Tensor, v: Tenso
         k, v = (t.repeat_interleave(repeats, 2) for t in (k, v))
     if padding:
         q, k, v = (F.pad(t, (0, 0, 0, padding)) for t in (q, k, v))
-    q, k, v = (_trade(peers, ranks, t, divided=2, joined=1) for t in (q, k, v))
-    mixed = _trade(peers, ranks, attention.attend(q, k, v, isolation), divided=1, joined=2)
+    q, k, v = (_all_to_all(peers, ranks, t, divided=2, joined=1) for t in (q, k, v))
+    mixed = _all_to_all(peers, ranks, attention.attend(q, k, v, isolation), divided=1, joined=2)
     return mixed[:, :, :heads]
 
 
-def _trade(peers: dist.ProcessGroup, ranks: int, x: Tensor, divided: int, joined: int) -> Tensor:
-    """An all-to-all: scatters `x` along the dimension `divided`, and concatenates what arrives along `joined`."""
+def _all_to_all(peers: dist.ProcessGroup, ranks: int, x: Tensor, divided: int, joined: int) -> Tensor:
+    """Scatters `x` along the dimension `divided`, and concatenates what arrives along `joined`."""
     received = collectives.all_to_all_single_autograd(torch.stack(x.chunk(ranks, divided)), None, None, peers)
     return torch.cat(received.unbind(), joined)

@@ -59,7 +59,7 @@ class Meters:
             self._gradient_hooks.pop().remove()
 
     @property
-    def went_bad(self) -> bool:
+    def produced_bad(self) -> bool:
         """Whether this rank produced a NaN or an infinity before it received one."""
         return bool(self._produced_bad)
 
@@ -122,7 +122,7 @@ class Meters:
         def wait(_: object) -> None:
             self.stopwatch.switch("communication")
 
-        def edged(*args: Any, **kwargs: Any) -> Tensor:
+        def timed_forward(*args: Any, **kwargs: Any) -> Tensor:
             result = forward(*args, **kwargs)
             x, out = first_tensor((args, kwargs)), first_tensor(result)
             if out.grad_fn:
@@ -132,7 +132,7 @@ class Meters:
                     x.register_hook(wait)
             return result
 
-        return edged
+        return timed_forward
 
     def _switch_hook(self, activity: Activity) -> Callable[..., None]:
         return lambda *_: self.stopwatch.switch(activity) if torch.is_grad_enabled() else None

@@ -89,7 +89,7 @@ def continued(config: Config, frozen: Config, point: Point) -> Config:
     return replace(config, train=train, resolved=replace(config.resolved, warmup_tokens=warmup_tokens))
 
 
-def as_in(frozen: Config, config: Config) -> Config:
+def with_stored_budget(frozen: Config, config: Config) -> Config:
     """`config` with the budget and warm-up tokens of `frozen`, the run's stored config.
 
     The two already have the same steps. Only `keepstep resume` may change a run's budget.

@@ -60,11 +60,11 @@ class IndexedReader:
         self._start = self.generators.get()
         self._prepare_iterator(saved.get("workers", []), is_restored=bool(saved))
         self._before, self._indices, self._is_sampler_done = {}, {}, False
-        with self._tapped():
+        with self._with_stand_ins():
             return self._batches(itertools.islice(self.loader, place.taken - self._first, None), place.taken)
 
     def _batches(self, rest: Iterator[Any], taken: int) -> Iterator[tuple[Any, Any]]:
-        with self._tapped():  # Accelerate opens its inner loader only for the first batch
+        with self._with_stand_ins():  # Accelerate opens its inner loader only for the first batch
             first_batch = iter(list(itertools.islice(rest, 1)))
         self._set_loop_states()
         for skipped in range(self._first, taken):
@@ -112,7 +112,7 @@ class IndexedReader:
             self._has_workers_running = inner.persistent_workers
 
     @contextmanager
-    def _tapped(self) -> Iterator[None]:
+    def _with_stand_ins(self) -> Iterator[None]:
         """An iterator that is made within this block keeps the stand-ins. The loader is left as it was."""
         attributes = vars(self._inner)  # DataLoader refuses to set these in the usual way
         stand_ins: dict[str, Any] = {"batch_sampler" if self.is_batched else "sampler": self._tap}

@@ -133,7 +133,7 @@ def leave(context: Context, plan: Plan, alarms: Alarms) -> JobEnd:
     with suppress(OSError):  # the next job's lead time comes from state.json, and has a default
         storage.within(_FLUSH_SECONDS, context.record.flush)
     try:
-        next_job = alarms.scheduler.hand_on(context.departed)
+        next_job = alarms.scheduler.arrange_next_job(context.departed)
     except UserError as error:
         return JobEnd("failed", str(error))
     return JobEnd("queued" if next_job.continues else "stopped", next_job.text)

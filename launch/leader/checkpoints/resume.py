@@ -20,7 +20,7 @@ from keepstep.run.files import JsonDict
 
 log = logging.getLogger(__name__)
 
-_GLANCE_SECONDS = 1  # how long to wait for shared storage if it only has another copy of the step in memory
+_BRIEF_SCAN_SECONDS = 1  # how long to wait for shared storage if it only has another copy of the step in memory
 _PROOF_SECONDS = 60  # the most training that a proof may cost, if it has to go back to a checkpoint on a disk
 
 
@@ -45,7 +45,7 @@ class ResumePoint:
         if goes_back or self._goes_back_for_taint or not self._is_newest_in_memory(had or 0):
             stored = context.waiter.retry(f"reading {context.run.checkpoints}", self._read_shared, final=())
         else:
-            stored = self._glance_at_shared() if had == self.step else []
+            stored = self._scan_shared_briefly() if had == self.step else []
         for entry in stored:
             if entry.problem and entry.step >= self.step and (0, entry.step) not in corrupt:
                 self._give_up_on((0, entry.step), entry.problem)
@@ -97,9 +97,9 @@ class ResumePoint:
             return False
         return self.catalog.is_in(self.manifest.key, "memory", "peer")
 
-    def _glance_at_shared(self) -> list[shared.Stored]:
+    def _scan_shared_briefly(self) -> list[shared.Stored]:
         try:
-            return self._take_shared(*storage.within(_GLANCE_SECONDS, self._survey))
+            return self._take_shared(*storage.within(_BRIEF_SCAN_SECONDS, self._survey))
         except OSError as error:
             log.info("Going on from memory, without the shared tier's copy: %s.", storage.reason(error))
             return []

@@ -221,7 +221,7 @@ class Nodes:
                 return None
             if self.roster and join.name not in self.roster:
                 self._newcomers.add(join.name)
-            channel = ResumableChannel(connection, self.timeout, partial(_check_for_life, join.invitations))
+            channel = ResumableChannel(connection, self.timeout, partial(_probe_agent, join.invitations))
             origin = join.rack, join.is_guest, join.guest_job
             member = Member(join.index, join.name, join.replicas, channel, join.invitations, join.token, *origin)
             self.members = {**self.members, join.name: member}
@@ -261,7 +261,7 @@ class Nodes:
         self.inbox.put(messages.Disconnected(node=node))
 
 
-def _check_for_life(agent: Address, _: ResumableChannel, seconds: float) -> None:
+def _probe_agent(agent: Address, _: ResumableChannel, seconds: float) -> None:
     """Probes the port of an agent whose connection has broken.
 
     Only the agent can reconnect. If it has died, the probe is refused, and the leader need not wait for it.

@@ -71,7 +71,7 @@ class Record:
         self._run, self.attempt, self._waiter = run, attempt, waiter or storage.Waiter()
         self._files = {path: journal.Appender(path) for path in (run.metrics, run.events)}
         for path in self._files:
-            journal.mend(path)
+            journal.drop_torn_line(path)
         self._rows = deque(journal.tail(run.metrics), _LOSSES)
         self._first_step = 0  # the run's step while `_rows` is empty
         last_event = max((event["time"] for event in journal.tail(run.events)[-1:]), default=0)

@@ -63,8 +63,8 @@ class SchedulerWatch:
         """Asks the scheduler now. The retries run on the caller's thread, so that they do not block the timer."""
         self._owner.submit(self._note, self._allocation.status(tries)).result()
 
-    def hand_on(self, avoid: Sequence[str]) -> NextJob:
-        return self._owner.submit(self._hand_on, avoid).result()
+    def arrange_next_job(self, avoid: Sequence[str]) -> NextJob:
+        return self._owner.submit(self._arrange_next_job, avoid).result()
 
     def _keep_ticking(self) -> None:
         while self._owner.submit(self._tick).result() and not self._closed.wait(0.2):
@@ -86,7 +86,7 @@ class SchedulerWatch:
         has_time = time.time() < self.status.end - _LAST_SECONDS
         if has_time or self._is_stopping() or self.requeued or self._closed.is_set():
             return True
-        self._hand_on_unsaved()
+        self._arrange_next_job_at_deadline()
         return False
 
     def _note(self, status: JobStatus | None) -> None:
@@ -106,20 +106,20 @@ class SchedulerWatch:
             stop_file = jobs.file(self._run, self._job, "stop")
             threads.background(storage.Waiter().retry, "noting the stop", stop_file.touch)
 
-    def _hand_on(self, avoid: Sequence[str]) -> NextJob:
+    def _arrange_next_job(self, avoid: Sequence[str]) -> NextJob:
         excluded = self._exclusions.entries()  # from memory, since their file may be unavailable now
         avoid = [*sorted(excluded.keys() - avoid, key=lambda node: excluded[node].since), *avoid]
-        next_job = self._allocation.hand_on(self._run, self._config, self._job, avoid)
+        next_job = self._allocation.arrange_next_job(self._run, self._config, self._job, avoid)
         self.requeued |= next_job.requeued
         return next_job
 
-    def _hand_on_unsaved(self) -> None:
+    def _arrange_next_job_at_deadline(self) -> None:
         """Arranges the next job just before the time limit.
 
         It does not wait for the workers' save, which may still finish in time.
         """
         try:
-            next_job = self._hand_on(())
+            next_job = self._arrange_next_job(())
         except (UserError, OSError) as error:
             self._record.event("warning", f"The job ends before its save is done, and has no successor: {error}")
             return

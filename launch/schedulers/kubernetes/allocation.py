@@ -48,6 +48,6 @@ class KubernetesAllocation(Allocation, Supervisor):
             log.info("The Job cannot be read: %s", error)
             return JobStatus() if error.status else None
 
-    def hand_on(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
+    def arrange_next_job(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
         needed = config.launcher.fewest_nodes
         return NextJob(f"Waiting until {needed} of the Job's pods can train.")  # `Pod` starts the next round

@@ -1,6 +1,6 @@
 """The first process of a pod. It starts an agent for each round of the job, and picks the pod's exit code.
 
-A *round* is one rendezvous and the attempts that follow it. Where a SLURM job would hand the run on to another, the
+A *round* is one rendezvous and the attempts that follow it. Where a SLURM job would submit the next job, the
 pods stay, and meet again in the next round. A new pod joins the round that is training, or else that next one.
 
 A round is training while it has a *live claim*: the newest file in `attempts/` starts an attempt, and a leader is still

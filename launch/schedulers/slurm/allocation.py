@@ -46,8 +46,8 @@ class SlurmAllocation(Allocation, BatchJob):
     def status(self, tries: int = 1) -> JobStatus | None:
         return self._job.status(tries)
 
-    def hand_on(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
-        text = resubmit.hand_on(run, config, job, self._job, avoid)
+    def arrange_next_job(self, run: RunFolder, config: LaunchConfig, job: int, avoid: Sequence[str]) -> NextJob:
+        text = resubmit.arrange_next_job(run, config, job, self._job, avoid)
         return NextJob(text, requeued=text == resubmit.REQUEUED)
 
     def rescue(self, run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:

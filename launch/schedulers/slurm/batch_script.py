@@ -153,7 +153,7 @@ _AGENTS = r"""
 keepstep_agents
 keepstep_agents_code=$?
 keepstep_code=$keepstep_agents_code
-# Unless the agents have ended the run, one more process hands it on. An outage is waited out.
+# Unless the agents have ended the run, one more process arranges the next job. An outage is waited out.
 while ((keepstep_code != 0)); do
     keepstep_wait_for_storage
     keepstep_one_agent --after "$keepstep_agents_code"

@@ -39,7 +39,9 @@ _LEAST_WAIT_SECONDS = 3  # the shortest wait for storage, however near the job's
 _DEFAULT_WAIT_SECONDS = 600  # the wait for storage if the job's end is not known
 
 
-def hand_on(run: RunFolder, config: LaunchConfig, job: int, own: controller.OwnJob, avoid: Sequence[str]) -> str:
+def arrange_next_job(
+    run: RunFolder, config: LaunchConfig, job: int, own: controller.OwnJob, avoid: Sequence[str]
+) -> str:
     """Submits the next job or requeues this one. Returns what was done, or raises UserError if neither works.
 
     Submitting is tried first: a new job can start at once, while a requeued one waits until SLURM has noticed the dead
@@ -95,7 +97,7 @@ def own_record_number(run: RunFolder, job: int) -> int:
 
 
 def rescue(run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
-    """Hands on the run of a job that may have no leader left. Returns whether this call has done so.
+    """Arranges the successor of a job that may have no leader left. Returns whether this call has done so.
 
     Waits as long as SLURM cannot be reached, unless the run folder shows that another process has the run.
     """
@@ -111,11 +113,11 @@ def rescue(run: RunFolder, job: int, cause: str, avoid: Sequence[str]) -> bool:
         return requeued
     if not config:
         return False
-    log.info("%s, and no leader has handed the run on. Doing so from here.", cause)
+    log.info("%s, and no leader has arranged the next job. Doing so from here.", cause)
     try:
         if config.launcher.kind != "slurm" and own.restarts > config.recovery.max_restarts:
             raise UserError(f"The job has been requeued {own.restarts} times (recovery.max_restarts).")
-        done = hand_on(run, config, job, own, avoid)
+        done = arrange_next_job(run, config, job, own, avoid)
     except UserError as error:
         failure = f"{cause}. {error}"
         log.info("Cancelling job %s, with no successor. %s", own.id, failure)
@@ -279,7 +281,7 @@ class _StorageRetry:
         seconds = max(_LEAST_WAIT_SECONDS, self._deadline - time.time())
         waiter, operation = storage.Waiter(), partial(self._run.while_mounted, operation)
         try:
-            return storage.within(seconds, lambda: waiter.retry("handing the run on", operation, storage.MISTAKES))
+            return storage.within(seconds, lambda: waiter.retry("arranging the next job", operation, storage.MISTAKES))
         except TimeoutError:
             raise TimeoutError(f"{waiter.problem or 'no answer'}, for {units.show_seconds(seconds)}") from None
         finally:

@@ -71,7 +71,7 @@ class SlurmScheduler(Scheduler):
     def enter(self, job: Job, round_: str) -> None:
         """Points this process's SLURM variables at the run's main job.
 
-        If the joining agent becomes the leader, it must watch, hand on and cancel that job, and not its own one-node
+        If the joining agent becomes the leader, it must watch, resubmit and cancel that job, and not its own one-node
         job.
         """
         if job.id and round_.startswith(f"{job.id}-"):

@@ -158,7 +158,7 @@ def test_setup_that_does_not_parse_is_refused(config, folder):
 def test_a_job_with_no_way_to_slurm_says_why_it_has_no_successor(config, folder, no_slurm):
     jobs.create(folder, 1, kind="slurm", id="7")
     with pytest.raises(UserError, match="not on PATH"):
-        resubmit.hand_on(folder, config, 1, controller.OwnJob("7", 0, 2, ""), ())
+        resubmit.arrange_next_job(folder, config, 1, controller.OwnJob("7", 0, 2, ""), ())
     assert jobs.numbers(folder) == [1]
 
 
@@ -181,7 +181,7 @@ def test_in_a_container_an_outage_to_the_end_leaves_the_requeue_to_the_script(
     monkeypatch.setattr(storage, "try_writing", fail)
     own = controller.OwnJob("7", 0, 2, "", end=time.time())
     try:
-        assert resubmit.hand_on(folder, config, 1, own, ()) == resubmit.REQUEUED
+        assert resubmit.arrange_next_job(folder, config, 1, own, ()) == resubmit.REQUEUED
     finally:
         over.set()
 

@@ -207,7 +207,7 @@ def with_faulty_experts(world, config):
     faults.clear()
     faults.append(lambda rows: rows * torch.nan)
     engine.backward(batch)
-    return lap, sent, engine.meters.went_bad
+    return lap, sent, engine.meters.produced_bad
 
 
 def test_an_error_in_an_expert_is_traced_to_its_rank_and_its_time_is_not_the_ranks_pace(tmp_path):

@@ -107,7 +107,7 @@ def _origin(world, config):
     groups = dist.distributed_c10d._world.pg_map
     assert len(groups) > 1 and all(group._get_backend(world.device).options._timeout.days == 7 for group in groups)
     engine.backward(batch)
-    return math.isnan(engine.discard()), engine.meters.went_bad
+    return math.isnan(engine.discard()), engine.meters.produced_bad
 
 
 def test_a_nan_in_a_pipeline_is_traced_to_its_stage():
