@@ -49,7 +49,9 @@ def test_forgotten_objects_a_shuffled_list_variables_and_reordered_parameters_ke
 
 def test_a_diverged_run_keeps_all_it_had_stops_again_and_goes_on_once_the_cause_is_mended(ordinary):
     keys = "checkpoint.shared.every=4", "checkpoint.shared.keep=1"
-    undisturbed, run = ordinary().complete(), ordinary(keys=keys, kill="56").complete(code=1)
+    undisturbed, run = ordinary().complete(), ordinary(keys=keys, kill="56")
+    run.plant(saboteurs.AWAIT_COPIES)  # else a slow save of step 4 makes the tier skip step 8
+    run.complete(code=1)
     about = run.status()
     assert (about["state"], about["last_resume"]) == ("failed", "diverged")
     assert "The data had 8 items, and now has 7" in about["cause"] and "on_divergence=continue" in about["cause"]

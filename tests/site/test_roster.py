@@ -98,8 +98,9 @@ def test_leaders_that_hold_no_ranks_are_lost_or_retired_and_no_worker_or_row_wit
     keepstep("checkpoints", run.path, "--verify")
     keepstep("nodes", "exclude", "node2", "--run", run.path)
     run.wait(lambda: run.leader() == "node3")
-    run.advance(16)
-    run.saved("shared", 16)
+    for step in (12, 16):
+        run.advance(step)
+        run.saved("shared", step)
     assert [run.worker(rank)["pid"] for rank in range(3)] == pids
     frozen.kill()
     run.finish().assert_same_bits(undisturbed())
