@@ -146,6 +146,16 @@ def test_the_folder_follows_the_result_and_not_the_layout(call):
     assert call("status", "runs").count("queued") == 2
 
 
+def test_a_table_of_scripts_and_built_in_runs_shows_what_differs_within_each_kind(call):
+    for name in ("first", "second"):
+        Path(f"{name}.py").touch()
+        call("run", "launcher=manual", f"run.dir=runs/{name}", "--", f"{name}.py")
+    for rate in (0.001, 0.002):
+        call("run", *MANUAL, f"optim.lr={rate}", f"run.dir=runs/{rate}")
+    table = call("status", "runs")
+    assert all(text in table for text in ("first.py", "second.py", "optim.lr")) and "model.dim" not in table
+
+
 def test_the_config_is_frozen_with_absolute_paths(call):
     shutil.copy(TEXT, "mine.txt")
     call("run", *MANUAL, "data.path=mine.txt", "run.dir=r", "train.steps=null", "train.tokens=1e3")
