@@ -8,7 +8,7 @@ from keepstep.checkpoint import reader, shared
 from keepstep.checkpoint.manifest import Manifest
 from keepstep.launch.config.urls import is_url
 from keepstep.launch.records import configs
-from keepstep.launch.records.checkpoints import not_abandoned, wrong_sizes
+from keepstep.launch.records.checkpoints import not_abandoned, why_script_has_none, wrong_sizes
 from keepstep.launch.remote import records
 from keepstep.launch.remote.download import RemoteRun
 from keepstep.launch.remote.store import RECORDS
@@ -32,8 +32,11 @@ def show(run: RunFolder, verify: bool) -> int:
     def check(path: Path, manifest: Manifest) -> list[str]:
         return reader.verify(path) if verify else wrong_sizes(path, manifest)
 
-    stored = shared.scan(run.checkpoints, run.id)
-    current = dict(shared.current(not_abandoned(stored, configs.read(run))))
+    stored, config = shared.scan(run.checkpoints, run.id), configs.read(run)
+    if config.script_name and not stored:
+        print(f"No checkpoint yet. {why_script_has_none(config.script_name)}")
+        return 0
+    current = dict(shared.current(not_abandoned(stored, config)))
     return _print(stored, current, verify, check, storage.exists, lambda path: bool(shared.holds(path)))
 
 

@@ -36,7 +36,7 @@ def command(parser: ArgumentParser, argv: list[str]) -> None:
         return
     run = RunFolder(args.run)
     if run.exists() and (script := configs.read_as(Config, run).script_name) and not storage.names(run.checkpoints):
-        raise UserError(f"{run.path} has no checkpoint. keepstep saves {script} only if that calls keepstep.attach.")
+        raise UserError(f"{run.path} has no checkpoint. {checkpoints.why_script_has_none(script)}")
     step = checkpoints.best_step(RunFolder.open(args.run)) if args.best else args.step
     run, source = checkpoints.locate(Path(args.run), step)
     _export(args, run, source, label=str(source))

@@ -14,6 +14,10 @@ from keepstep.run import storage
 from keepstep.run.folder import RunFolder
 
 
+def why_script_has_none(script: str) -> str:
+    return f"keepstep saves {script} only if that calls keepstep.attach, or has a Trainer that is attached."
+
+
 def wrong_sizes(folder: Path, manifest: Manifest) -> list[str]:
     """A message for each file that is missing or has the wrong size. Reads no file's contents."""
     paths = {folder / file.name: file.bytes for file in manifest.files}

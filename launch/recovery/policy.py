@@ -154,7 +154,7 @@ def _decide(before: RecoveryState, failure: Failure, limits: Limits, now: float)
     earlier = [f for f in state.failures if f.kind != "storage"]  # errors of storage have their own budget
     same = [f for f in state.failures if _is_repeat(f, failure)]
     state = replace(state, failures=(*state.failures, failure))
-    when = f"after step {failure.step}" if limits.has_steps else "within script.progress_after"
+    when = f"after step {failure.step}" if limits.has_steps else "with no progress"
 
     if failure.kind == "diverged":
         return _give_up(state, failure, "")
@@ -165,12 +165,13 @@ def _decide(before: RecoveryState, failure: Failure, limits: Limits, now: float)
     if failure.kind == "storage" and len(same) < _STORAGE_RESTARTS:
         return state, Plan("restart", "Restarting the workers when the storage is back.")
     if failure.kind == "storage":
-        return _give_up(state, failure, f", {len(same) + 1} times {when}. {_MEND_STORAGE}")
+        return _give_up(state, failure, f". It failed {len(same) + 1} times {when}. {_FIX_STORAGE}")
     if failure.kind in ("bug", "memory") and same:
         remedy = limits.memory_advice if failure.kind == "memory" else _FIX_IT
+        verdict = f"It failed twice {when}, so the run has stopped. {remedy}"
         if not limits.in_lockstep and same[0].cause != failure.cause:
-            return _give_up(state, same[0], f". {failure.cause} next, {when}. {remedy}")
-        return _give_up(state, same[0], f", twice {when}. {remedy}")
+            return _give_up(state, same[0], f". After the restart: {failure.cause}. {verdict}")
+        return _give_up(state, same[0], f". {verdict}")
     if failure.kind == "mismatch" and same:
         return _give_up(state, failure, f". That has happened twice. {_MISMATCHED}")
     if failure.kind == "anomaly" and same and not limits.can_move_batches:  # bad data looks like a bad node then
@@ -289,7 +290,7 @@ _MISMATCHED = (
 )
 _FIX_IT = "See `keepstep logs`, fix the cause, then `keepstep resume` (with --update-code to take a fix)."
 _SKIP_IT = "To go on without that step's update, resume with a higher recovery.max_skipped_batches."
-_MEND_STORAGE = "Mend the storage that the traceback names, then `keepstep resume`."
+_FIX_STORAGE = "Fix the storage that the traceback names, then `keepstep resume`."
 
 
 def _alone_in_failing(failure: Failure, same: Sequence[Failure]) -> str | None:

@@ -165,5 +165,8 @@ def test_a_script_may_be_let_to_overwrite_and_gets_no_resume_args_at_its_first_s
 def test_an_exception_under_hydra_is_reported_as_itself_with_the_way_on(script_run):
     Path("hydrated.py").write_text(UNDER_HYDRA)
     said = keepstep("status", (run := script_run("--", "hydrated.py").complete(code=1)).path)
-    assert "raised ValueError: the batch is too small, twice" in said and "SystemExit" not in said
+    assert (
+        "raised ValueError: the batch is too small. It failed twice with no progress" in said
+        and "SystemExit" not in said
+    )
     assert said.splitlines()[-1] == f"next        keepstep resume {run.path} --update-code"

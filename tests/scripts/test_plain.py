@@ -52,6 +52,7 @@ def test_a_script_runs_as_under_torchrun_through_a_kill_a_warning_a_stop_and_an_
     assert "goodput     unknown" in output and "It cost" not in output and "Its cost is unknown" in output
     assert "is finished" in keepstep("run", *run.args)
     assert "only if that calls keepstep.attach" in keepstep("export", run.path, tmp_path / "out", code=2)
+    assert "only if that calls keepstep.attach" in keepstep("checkpoints", run.path)
     keepstep("report", run.path, "-o", tmp_path / "report.html")
     assert "command: train.py" in (page := (tmp_path / "report.html").read_text()) and "--steps" not in page
 

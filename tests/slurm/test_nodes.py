@@ -136,7 +136,7 @@ def test_the_run_outlasts_an_outage_of_the_whole_network(cluster, new_job, undis
     assert len(run.events("new_job")) == 1 and run.status()["excluded_nodes"] == []
 
 
-def test_when_every_agent_is_killed_the_script_hands_the_run_on(cluster, new_job, undisturbed):
+def test_when_every_agent_is_killed_the_script_submits_the_next_job(cluster, new_job, undisturbed):
     run = new_job("launcher.nodes=1", "launcher.procs_per_node=3")
     at_step_10(run)
     run.kill_agent(0)

@@ -118,7 +118,7 @@ class Pretrained:
         except Exception as error:  # the hub, its HTTP client and each file parser raise their own exception types
             raise UserError(
                 f"data.tokenizer={name} cannot be loaded: {str(error).strip().partition(chr(10))[0]}\n"
-                "Give bytes, a name on the Hugging Face hub, or a folder with a tokenizer.json."
+                "Give data.tokenizer=bytes, a name on the Hugging Face hub, or a folder with a tokenizer.json."
             ) from None
         if (
             self._backend.get_vocab_size() < _FEWEST_TOKENS

@@ -122,7 +122,7 @@ class Meters:
         def wait(_: object) -> None:
             self.stopwatch.switch("communication")
 
-        def timed_forward(*args: Any, **kwargs: Any) -> Tensor:
+        def hooked(*args: Any, **kwargs: Any) -> Tensor:
             result = forward(*args, **kwargs)
             x, out = first_tensor((args, kwargs)), first_tensor(result)
             if out.grad_fn:
@@ -132,7 +132,7 @@ class Meters:
                     x.register_hook(wait)
             return result
 
-        return timed_forward
+        return hooked
 
     def _switch_hook(self, activity: Activity) -> Callable[..., None]:
         return lambda *_: self.stopwatch.switch(activity) if torch.is_grad_enabled() else None

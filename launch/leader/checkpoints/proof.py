@@ -21,7 +21,7 @@ _SETUP_PARTS = ("The number of ranks has", "The settings or arguments have", "Th
 _DOUBTS = ("anomaly", "miscomputed", "disputed", "mismatch")  # failures that put the recorded steps in doubt
 _WAY_ON = (
     "Nothing was saved or pruned since the restart, and the newest step is in shared storage. "
-    "Mend the cause, then `keepstep resume` (with --update-code to take a fix). "
+    "Fix the cause, then `keepstep resume` (with --update-code to take a fix). "
     "To go on as it is, resume with recovery.on_divergence=continue."
 )
 

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _ASKED = 8  # how many other nodes are asked to probe their storage
 
 
-def only_others_have_storage(nodes: Nodes, own: str, stalled: bool) -> bool:
+def others_have_better_storage(nodes: Nodes, own: str, stalled: bool) -> bool:
     """Whether most other nodes can read and write the run folder, while this one cannot.
 
     `stalled` is True if the leader's write of the record hangs. This node then counts as failing even if its probe

@@ -27,7 +27,7 @@ _LAST_SECONDS = 4  # this close to the job's end, submitting the next job matter
 class SchedulerWatch:
     """Tracks the job's status.
 
-    All changes of state, and the hand-on to the next job, run on the single `_owner` thread, whether the leader or the
+    All changes of state, and the submission of the next job, run on the single `_owner` thread, whether the leader or the
     timer asks for them.
     """
 

@@ -82,7 +82,7 @@ class StorageWatch:
         while not self._closed.wait(timeout / 5):
             stalled = self._record is not None and self._record.stalled_seconds > timeout
             troubled = stalled or self._outages.own_seconds() > timeout
-            if troubled and handover.only_others_have_storage(self._nodes, self._node, stalled):
+            if troubled and handover.others_have_better_storage(self._nodes, self._node, stalled):
                 confirmations += 1
             else:
                 confirmations = 0

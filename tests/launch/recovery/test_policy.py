@@ -59,7 +59,7 @@ def test_a_shrunk_run_keeps_whole_pipelines_and_its_idle_node_is_a_spare():
 
 
 def test_an_error_that_recurs_at_one_step_is_a_bug():
-    assert after(Failure("bug", 5, "a"), Failure("bug", 5, "b"))[1][-1].text.startswith("a, twice")
+    assert after(Failure("bug", 5, "a"), Failure("bug", 5, "b"))[1][-1].text.startswith("a. It failed twice")
     assert after(Failure("bug", 5, "a"), Failure("bug", 6, "a"))[1][-1].action == "restart"
 
 
