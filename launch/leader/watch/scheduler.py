@@ -27,8 +27,8 @@ _LAST_SECONDS = 4  # this close to the job's end, submitting the next job matter
 class SchedulerWatch:
     """Tracks the job's status.
 
-    All changes of state, and the submission of the next job, run on the single `_owner` thread, whether the leader or the
-    timer asks for them.
+    All changes of state, and the submission of the next job, run on the single `_owner` thread, whether the leader or
+    the timer asks for them.
     """
 
     def __init__(
